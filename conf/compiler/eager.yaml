@@ -1,0 +1,3 @@
+# No compilation.
+name: eager
+backend: null

@@ -1,0 +1,3 @@
+# Prints each graph that dynamo captures, then runs it as it is.
+name: print
+backend: print

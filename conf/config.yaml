@@ -1,0 +1,20 @@
+# Every key, with its type and default, is in expbench/config/schema.py.
+# `expbench --cfg job` prints them all; docs/configuration.md explains them.
+defaults:
+  - schema
+  - _self_
+  - model: llama
+  - parallelism: ddp
+  - compiler: eager
+  - profiler: trace
+  - cluster: local
+  - override hydra/launcher: expbench
+  - override hydra/help: expbench
+
+hydra:
+  # The microseconds keep apart two commands that start in the same second.
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+    subdir: ${hydra.job.num}

@@ -1,0 +1,31 @@
+app_name: expbench
+header: ""
+footer: ""
+template: |
+  expbench benchmarks and profiles distributed PyTorch training.
+
+  Usage
+    expbench [KEY=VALUE ...]            one job
+    expbench -m [KEY=A,B,C ...]         a sweep over every combination
+
+  Groups (choose with GROUP=OPTION; add your own with --config-dir DIR)
+  $APP_CONFIG_GROUPS
+  Examples
+    expbench model=hf_bert model.size=tiny parallelism=fsdp
+    expbench model=custom model.factory=my_model.py:build +model.args.width=512
+    expbench compiler=inductor compiler.scope=blocks train.precision=bf16
+    expbench profiler=none cluster=local cluster.threads_per_rank=1 train.steps=50
+    expbench -m world_size=1,2 parallelism.bucket_cap_mb=1,25 compiler=eager,inductor
+    expbench -m +env.NCCL_ALGO=Ring,Tree
+
+  Common keys
+    world_size, device        auto: every accelerator, else 2 CPU ranks
+    repeats                   fresh launches of each job; intervals are taken across them
+    train.batch_size          per data-parallel rank (or train.global_batch_size)
+    train.seq_len, train.microbatches, train.steps, train.warmup
+    train.precision           fp32, bf16, fp16, pure_bf16, pure_fp16
+    train.optimizer           adamw, adam, sgd, none
+    train.mode                full, backward, forward
+
+  `expbench --cfg job` prints every key, and `expbench --hydra-help` Hydra's own flags.
+  Exit status: 0 all well, 1 a job failed, 2 bad input.

@@ -1,0 +1,5 @@
+# DistributedDataParallel: every rank holds the whole model, and gradients are all-reduced in
+# buckets while backward is still running.
+name: ddp
+data: ddp
+bucket_cap_mb: 25  # smaller buckets overlap sooner; larger ones use the link better

@@ -1,0 +1,6 @@
+# FSDP2: parameters, gradients and optimizer state are sharded. Each repeated block is one unit
+# that is gathered for its forward and backward; the root holds the rest.
+name: fsdp
+data: fsdp
+param_dtype: null   # bf16 or fp16: gather and compute in this type, keep fp32 shards
+reduce_dtype: null  # the type that gradients are reduced in; null follows param_dtype

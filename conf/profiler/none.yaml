@@ -1,0 +1,3 @@
+# No trace.
+name: none
+trace: false

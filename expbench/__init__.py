@@ -1,0 +1,28 @@
+"""Benchmark and profile distributed PyTorch training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from expbench.config.errors import ConfigError
+    from expbench.models.workload import Workload
+    from expbench.results.directory import load
+    from expbench.results.schema import Result
+    from expbench.sweep.command import run
+
+__all__ = ["ConfigError", "Result", "Workload", "load", "run"]
+
+# Loaded on first use, because Workload brings in torch and run brings in Hydra.
+_HOMES = {
+    "ConfigError": "expbench.config.errors",
+    "Result": "expbench.results.schema",
+    "Workload": "expbench.models.workload",
+    "load": "expbench.results.directory",
+    "run": "expbench.sweep.command",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'expbench' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

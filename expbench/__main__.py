@@ -1,0 +1,5 @@
+import sys
+
+from expbench.cli import main
+
+sys.exit(main())

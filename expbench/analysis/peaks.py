@@ -1,0 +1,45 @@
+"""Dense (no sparsity) peak TFLOP/s of one device, the denominator of MFU.
+
+The figures are the vendors' own, as collected in the TFLOPS table of Stas Bekman's Machine Learning
+Engineering Open Book (github.com/stas00/ml-engineering, compute/accelerator/README.md). Beside each
+is the vendor page that the table cites.
+"""
+
+import re
+from typing import NamedTuple
+
+
+class _Peaks(NamedTuple):
+    fp32: float | None
+    tf32: float | None
+    half: float  # fp16 and bf16 alike
+
+
+# Patterns are strict: a near relative (H100 NVL, a MIG slice) has another peak and gets none.
+_PEAKS = {
+    # nvidia.com/en-us/data-center/a100
+    r"NVIDIA A100[- ](SXM4-\d+GB|PCIE-\d+GB|\d+GB PCIe)": _Peaks(19.5, 156, 312),
+    # nvidia.com/en-us/data-center/h100
+    r"NVIDIA H100( 80GB HBM3| SXM\S*)": _Peaks(67, 494.5, 989),
+    r"NVIDIA H100 PCIe": _Peaks(51, 378, 756),
+    # nvidia.com/en-us/data-center/h200 and /grace-hopper-superchip
+    r"NVIDIA (H200|GH200 .*GB?( HBM3e)?)": _Peaks(67, 494.5, 989),
+    # resources.nvidia.com/en-us-dgx-systems/dgx-b200-datasheet; published fp32 figures disagree
+    r"NVIDIA B200": _Peaks(None, 1125, 2250),
+    # nvidia.com/en-us/data-center/gb300-nvl72, per GPU
+    r"NVIDIA GB[23]00": _Peaks(80, 1250, 2500),
+    # nvidia.com/en-us/data-center/l40s
+    r"NVIDIA L40S": _Peaks(91.6, 183, 362),
+    # amd.com/en/products/accelerators/instinct/mi300/mi300x.html and mi325x.html
+    r"AMD Instinct MI3(00|25)X( OAM| VF)?": _Peaks(163.4, 653.7, 1300),
+    # amd.com/en/products/accelerators/instinct/mi350/mi355x.html
+    r"AMD Instinct MI355X": _Peaks(157.3, None, 2500),
+}
+
+
+def peak_tflops(device: str, dtype: str) -> float | None:
+    for pattern, peaks in _PEAKS.items():
+        if re.fullmatch(pattern, device, re.IGNORECASE):
+            by_dtype = {"fp32": peaks.fp32, "tf32": peaks.tf32}
+            return peaks.half if dtype in ("bf16", "fp16") else by_dtype.get(dtype)
+    return None

@@ -1,0 +1,1 @@
+"""The typed config: how it is composed, checked, completed and compared."""

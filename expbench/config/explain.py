@@ -1,0 +1,85 @@
+"""Hydra's and OmegaConf's exceptions, said in a line or two that name the key and the mend."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf.errors import (
+    ConfigAttributeError,
+    ConfigKeyError,
+    MissingMandatoryValue,
+    OmegaConfBaseException,
+    ValidationError,
+)
+
+from expbench.config.errors import ConfigError, suggest
+from expbench.config.validate import unknown_key
+
+_WANTED = {
+    "Integer": "a whole number",
+    "Float": "a number",
+    "bool": "true or false",
+    "incompatible with type hint": "a whole number or auto",
+    "None": "a value, not null",
+}
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise ConfigError(_explain(error)) from error
+
+
+def _explain(error: Exception) -> str:
+    text = str(error).strip()
+    if isinstance(error, MissingConfigException):
+        return _missing_file(error)
+    if isinstance(error, OverrideParseException):
+        return (
+            f"Cannot read the override {error.override!r}: write KEY=VALUE, and put a value with "
+            "special characters in inner quotes, as in \"KEY='VALUE'\"."
+        )
+    if match := re.match(r"Ambiguous value for argument '(.*)'|Sweep parameters '(.*)' req", text):
+        return f"{match[1] or match[2]} is a sweep: add -m."
+    if match := re.match(r"Could not override '(.*)'\.", text):
+        return str(unknown_key(match[1]))
+
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    if not isinstance(cause, OmegaConfBaseException):
+        return " ".join(text.split("\n\n")[0].split())
+    file = re.match(r"In '(.*?)'", text)
+    override = re.match(r"Error merging override (.*)", text)
+    where = f"In {file[1]}.yaml: " if file else ""
+    return where + _bad_value(cause, override[1] if override else str(cause.full_key))
+
+
+def _bad_value(error: OmegaConfBaseException, subject: str) -> str:
+    reason = str(error).splitlines()[0]
+    if isinstance(error, ConfigKeyError | ConfigAttributeError):
+        return str(unknown_key(str(error.full_key)))
+    if isinstance(error, MissingMandatoryValue):
+        return f"{error.full_key} has no value: set {error.full_key}=VALUE."
+    if isinstance(error, ValidationError):
+        for sign, wanted in _WANTED.items():
+            if sign in reason:
+                return f"{subject}: use {wanted}."
+    return f"{subject}: {reason}."
+
+
+def _missing_file(error: MissingConfigException) -> str:
+    group, _, option = (error.missing_cfg_file or "").rpartition("/")
+    if group == "hydra/launcher":
+        return OTHER_LAUNCHER
+    if group and error.options:
+        hint = suggest(option, error.options, prefix=f"{group}=")
+        return f"{group}={option} is not an option. {hint}"
+    return (
+        f"There is no config file {error.missing_cfg_file}.yaml: "
+        "name the folder that holds it with --config-dir."
+    )
+
+
+OTHER_LAUNCHER = "expbench has its own Hydra launcher: choose where jobs run with cluster=."

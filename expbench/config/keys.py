@@ -1,0 +1,73 @@
+"""A job seen as dotted keys, the way it is written on a command line."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from expbench.config.schema import Job
+
+Settings = TypeVar("Settings")
+
+# Mappings whose keys are the user's own, so that they count as one value.
+_OPEN_MAPPINGS = ("env", "model.args", "model.sizes")
+_SECRET_WORD = r"TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|AUTH|APIKEY|KEY"
+_SECRET_NAME = re.compile(rf"(^|[_.])({_SECRET_WORD})($|_)|(TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s]+@")
+HIDDEN = "<hidden>"
+
+
+def flatten(config: Job | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in msgspec.to_builtins(config).items():
+        key = prefix + name
+        if isinstance(value, dict) and key not in _OPEN_MAPPINGS:
+            flat.update(flatten(value, prefix=f"{key}."))
+        else:
+            flat[key] = value
+    return flat
+
+
+def updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """A copy of frozen settings with some dotted keys changed."""
+    result: Any = settings
+    for key, value in changes.items():
+        name, _, rest = key.partition(".")
+        if rest:
+            value = updated(getattr(result, name), {rest: value})
+        result = replace(result, **{name: value})
+    return result
+
+
+def spell(value: Any) -> str:
+    """A value as one would type it in an override."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+
+
+def hide_secret(name: str, value: Any) -> Any:
+    if isinstance(value, str) and (_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value)):
+        return HIDDEN
+    if isinstance(value, dict):
+        return {key: hide_secret(str(key), item) for key, item in value.items()}
+    return value
+
+
+def without_secrets(job: Job) -> Job:
+    """The job as it may appear in results, which get shared."""
+    hidden = {"env": hide_secret("", job.env), "model.args": hide_secret("", job.model.args)}
+    return updated(job, hidden)
+
+
+def parse_override(override: str) -> tuple[str, str]:
+    """An override's key and value, fit to be shown."""
+    key, _, value = override.partition("=")
+    key = key.lstrip("+~")
+    inline_mapping = value.startswith("{") and any(
+        _SECRET_NAME.search(name) for name in re.findall(r"(\w+)\s*:", value)
+    )
+    return key, HIDDEN if inline_mapping else hide_secret(key, value)

@@ -1,0 +1,58 @@
+"""Limits on single values, written beside their types in the schema."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from expbench.config.errors import ConfigError, suggest
+
+
+class Limit(Protocol):
+    def check(self, key: str, value: Any) -> Any:
+        """The value in its canonical spelling; raises ConfigError if it is out of bounds."""
+
+
+@dataclass(frozen=True)
+class Whole:
+    low: int
+    high: int = 2**31 - 1
+    auto: bool = False
+
+    def check(self, key: str, value: Any) -> Any:
+        if self.auto and str(value).lower() == "auto":
+            return "auto"
+        if isinstance(value, str) and value.isdecimal():  # as from ${oc.env:...}
+            value = int(value)
+        if type(value) is not int or value < self.low:
+            or_auto = ", or auto" if self.auto else ""
+            raise ConfigError(f"{key}={value}: use a whole number of {self.low} or more{or_auto}.")
+        if value > self.high:
+            raise ConfigError(f"{key}={value}: use {self.high:,} at most.")
+        return value
+
+
+@dataclass(frozen=True)
+class Real:
+    zero: bool = False
+    high: float = 1e9
+
+    def check(self, key: str, value: Any) -> Any:
+        is_number = type(value) in (int, float) and math.isfinite(value)
+        if not is_number or value < 0 or (value == 0 and not self.zero):
+            bound = "of 0 or more" if self.zero else "above 0"
+            raise ConfigError(f"{key}={value}: use a number {bound}.")
+        if value > self.high:
+            raise ConfigError(f"{key}={value}: use {self.high:,.0f} at most.")
+        return value
+
+
+class OneOf:
+    def __init__(self, *choices: str) -> None:
+        self.choices = choices
+
+    def check(self, key: str, value: Any) -> Any:
+        for choice in self.choices:
+            if choice.lower() == str(value).strip().lower():
+                return choice
+        hint = suggest(str(value), self.choices, prefix=f"{key}=")
+        raise ConfigError(f"{key}={value} is not an option. {hint}")

@@ -1,0 +1,170 @@
+"""Every setting of a job, with its type, limits and default.
+
+Hydra composes over these classes, and a `Job` is what the ranks read from job.yaml. Each group has
+one class for all of its options, so that any key can be swept together with any option.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from expbench.config.limits import OneOf, Real, Whole
+
+CUSTOM_BUILDER = "expbench.models.custom:build"
+
+Count = Annotated[int, Whole(1)]
+OptionalCount = Annotated[int | None, Whole(1)]
+Seconds = Annotated[float, Real()]
+OptionalDtype = Annotated[str | None, OneOf("fp32", "bf16", "fp16")]
+
+
+# Shape and Size are not frozen: OmegaConf could then not fill them in inside a dict.
+@dataclass
+class Shape:
+    batch_size: Count = 8
+    seq_len: OptionalCount = None
+
+
+@dataclass
+class Size:
+    """One size of a model: its builder's arguments and its default input shapes."""
+
+    args: dict[str, Any] = field(default_factory=dict)
+    cpu: Shape = field(default_factory=Shape)
+    accelerator: Shape = field(default_factory=Shape)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str = "custom"
+    builder: str = CUSTOM_BUILDER  # takes the Job, returns a Workload
+    size: str = "full"
+    sizes: dict[str, Size] = field(default_factory=dict)
+    factory: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def is_custom(self) -> bool:
+        return self.builder == CUSTOM_BUILDER
+
+    @property
+    def preset(self) -> Size:
+        return self.sizes.get(self.size, Size())
+
+
+@dataclass(frozen=True)
+class Parallelism:
+    name: str = "ddp"
+    data: Annotated[str, OneOf("none", "ddp", "fsdp")] = "ddp"
+    bucket_cap_mb: Annotated[float, Real()] = 25.0
+    bucket_views: bool = True
+    find_unused_parameters: bool = False
+    reshard_after_forward: bool = True
+    param_dtype: OptionalDtype = None
+    reduce_dtype: OptionalDtype = None
+
+    @property
+    def shards_parameters(self) -> bool:
+        return self.data == "fsdp"
+
+
+@dataclass(frozen=True)
+class Compiler:
+    name: str = "eager"
+    backend: str | None = None
+    mode: Annotated[
+        str, OneOf("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+    ] = "default"
+    scope: Annotated[str, OneOf("model", "blocks")] = "model"
+    dynamic: bool | None = None
+    fullgraph: bool = False
+    optimize_ddp: bool = True
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        if self.backend == "inductor":
+            return self.mode in ("reduce-overhead", "max-autotune")
+        return self.backend == "cudagraphs"
+
+
+@dataclass(frozen=True)
+class Profiler:
+    name: str = "trace"
+    trace: bool = True
+    steps: Count = 3
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: Annotated[str, OneOf("local")] = "local"
+    threads_per_rank: Annotated[int | None, Whole(1, 4096)] = None
+    start_method: Annotated[str, OneOf("auto", "spawn")] = "auto"
+    startup_timeout_s: Seconds = 1800.0
+    step_timeout_s: Seconds = 300.0
+    peak_tflops: Annotated[float | None, Real()] = None
+
+
+@dataclass(frozen=True)
+class Train:
+    batch_size: OptionalCount = None
+    global_batch_size: OptionalCount = None
+    seq_len: OptionalCount = None
+    microbatches: Count = 1
+    steps: OptionalCount = None
+    duration_s: Seconds = 3.0
+    warmup: Annotated[int, Whole(0)] = 5
+    mode: Annotated[str, OneOf("full", "backward", "forward")] = "full"
+    precision: Annotated[str, OneOf("fp32", "bf16", "fp16", "pure_bf16", "pure_fp16")] = "fp32"
+    tf32: bool = False
+    attention: Annotated[str, OneOf("auto", "math", "flash", "efficient", "cudnn")] = "auto"
+    optimizer: Annotated[str, OneOf("adamw", "adam", "sgd", "none")] = "adamw"
+    fused_optimizer: bool = True
+    lr: Annotated[float, Real(zero=True)] = 1e-4
+    clip_norm: Annotated[float | None, Real()] = None
+    seed: Annotated[int, Whole(0)] = 0
+    log_every: Annotated[int | None, Whole(0)] = None
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model = field(default_factory=Model)
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    compiler: Compiler = field(default_factory=Compiler)
+    profiler: Profiler = field(default_factory=Profiler)
+    cluster: Cluster = field(default_factory=Cluster)
+    train: Train = field(default_factory=Train)
+    world_size: Annotated[int | str, Whole(1, 2**20, auto=True)] = "auto"
+    device: Annotated[str, OneOf("auto", "cpu", "cuda", "xpu")] = "auto"
+    repeats: Annotated[int, Whole(1, 1000)] = 3
+    verbose: bool = False
+    env: dict[str, Any] = field(default_factory=dict)
+
+    # These hold once config.resolve has filled in what was left open.
+
+    @property
+    def ranks(self) -> int:
+        return _filled(self.world_size)
+
+    @property
+    def data_parallel_ranks(self) -> int:
+        return self.ranks
+
+    @property
+    def batch_size(self) -> int:
+        return _filled(self.train.batch_size)
+
+    @property
+    def global_batch_size(self) -> int:
+        return _filled(self.train.global_batch_size)
+
+    @property
+    def seq_len(self) -> int:
+        return _filled(self.train.seq_len)
+
+    @property
+    def threads_per_rank(self) -> int:
+        return _filled(self.cluster.threads_per_rank)
+
+
+def _filled(value: int | str | None) -> int:
+    assert isinstance(value, int), "the job has not been resolved"
+    return value

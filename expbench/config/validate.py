@@ -1,0 +1,124 @@
+"""From a composed config to a Job whose every value is good taken alone."""
+
+import re
+from dataclasses import fields, is_dataclass
+from typing import Any, get_args, get_origin, get_type_hints
+
+import msgspec
+
+from expbench.config.errors import ConfigError, suggest
+from expbench.config.keys import flatten, spell, updated
+from expbench.config.limits import OneOf, Real, Whole
+from expbench.config.references import checked_reference
+from expbench.config.schema import Job, Model
+
+_RANK_VARIABLES = {
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHINDUCTOR_CACHE_DIR",  # each job gets an empty one, so that its cold time is cold
+    "TRITON_CACHE_DIR",
+}
+
+
+def validate(config: dict[str, Any]) -> Job:
+    job: Job = _build(Job, config, prefix="")
+    changes = {"model": _checked_model(job.model), "env": _checked_env(job.env)}
+    if (backend := job.compiler.backend) and ":" in backend:
+        changes["compiler.backend"] = checked_reference("compiler.backend", backend)
+    return updated(job, changes)
+
+
+def unknown_key(key: str) -> ConfigError:
+    known = list(flatten(Job()))
+    parent, _, name = key.rpartition(".")
+    # A right name in the wrong place (batch_size=8) is likelier than a misspelling.
+    if moved := [other for other in known if other.rpartition(".")[2] == name.lower()]:
+        moved.sort(key=lambda other: not other.startswith("train."))
+        return ConfigError(f"{key} is not a setting. Did you mean {moved[0]}?")
+    prefix = f"{parent}." if any(other.startswith(f"{parent}.") for other in known) else ""
+    if prefix:
+        names = [other.removeprefix(prefix) for other in known if other.startswith(prefix)]
+        return ConfigError(f"{key} is not a setting. {suggest(name, names, prefix)}")
+    groups = [field.name for field in fields(Job)]
+    hint = suggest(key, groups + known)
+    if not hint.startswith("Did"):
+        hint = "`expbench --cfg job` lists them."
+    return ConfigError(f"{key} is not a setting. {hint}")
+
+
+def _build(cls: Any, values: Any, prefix: str) -> Any:
+    if not isinstance(values, dict):
+        raise ConfigError(f"{prefix[:-1]}={spell(values)}: it takes keys, as in {prefix}KEY=VALUE.")
+    hints = get_type_hints(cls, include_extras=True)
+    for name in values.keys() - hints.keys():
+        raise unknown_key(f"{prefix}{name}")
+    return cls(**{name: _value(hints[name], item, prefix + name) for name, item in values.items()})
+
+
+def _value(hint: Any, value: Any, key: str) -> Any:
+    if is_dataclass(hint):
+        return _build(hint, value, prefix=f"{key}.")
+    if get_origin(hint) is dict and is_dataclass(item := get_args(hint)[1]) and value:
+        return {str(name): _build(item, value[name], f"{key}.{name}.") for name in value}
+    if value is not None:
+        for limit in getattr(hint, "__metadata__", ()):
+            value = limit.check(key, value)
+    try:
+        return msgspec.convert(value, hint)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{key}={spell(value)}: {error}.") from None
+
+
+def _checked_model(model: Model) -> Model:
+    if model.sizes:
+        size = OneOf(*model.sizes).check("model.size", model.size)
+        model = updated(model, {"size": size, "sizes": {size: model.sizes[size]}})
+    defaults = model.preset.args
+    changes: dict[str, Any] = {"args": defaults | model.args}
+
+    if model.is_custom:
+        if not model.factory:
+            raise ConfigError(
+                f"model={model.name} needs model.factory=file.py:function, where the function "
+                "takes batch_size and returns (module, inputs)."
+            )
+        if "batch_size" in model.args:
+            raise ConfigError("model.args.batch_size is set for you: use train.batch_size.")
+        changes["factory"] = checked_reference("model.factory", model.factory)
+    else:
+        changes["builder"] = checked_reference("model.builder", model.builder)
+        for name, value in model.args.items():
+            _check_model_argument(model, name, value)
+    return updated(model, changes)
+
+
+def _check_model_argument(model: Model, name: str, value: Any) -> None:
+    """A built-in model takes the arguments that its size lists, with values of the same kind."""
+    key, defaults = f"model.args.{name}", model.preset.args
+    if name not in defaults:
+        hint = suggest(name, defaults, prefix="model.args.") if defaults else "It takes none."
+        raise ConfigError(f"{key} is not an argument of {model.name}. {hint}")
+    kind = type(defaults[name])
+    if kind is int:
+        Whole(1).check(key, value)
+    elif kind is float:
+        Real(zero=True).check(key, value)
+    if type(value) is not kind and kind is not float:
+        raise ConfigError(f"{key}={spell(value)}: use a value like {spell(defaults[name])}.")
+
+
+def _checked_env(env: dict[str, Any]) -> dict[str, str]:
+    for name, value in env.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ConfigError(f"env.{name}: a variable's name is letters, digits and underscores.")
+        if name in _RANK_VARIABLES:
+            raise ConfigError(f"env.{name} is set for each rank by expbench: remove it.")
+        if isinstance(value, dict | list) or "\0" in str(value):
+            raise ConfigError(
+                f"env.{name} must be plain text: quote it, as in \"env.{name}='...'\"."
+            )
+    return {name: spell(value) for name, value in env.items() if value is not None}

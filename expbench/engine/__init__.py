@@ -1,0 +1,1 @@
+"""What runs on a node: the runner, its ranks and their step loop."""

@@ -1,0 +1,91 @@
+"""The engine's uses of torch's private APIs, kept together for whoever upgrades torch."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo
+from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
+from torch._dynamo.utils import calculate_time_spent, counters
+
+
+def configure_dynamo(optimize_ddp: bool, compiled_units: int, verbose: bool) -> None:
+    config: Any = torch._dynamo.config
+    config.optimize_ddp = optimize_ddp
+    # Blocks of one class and different shapes each count as a recompile, and past the limit
+    # dynamo goes back to eager with no more than a log line.
+    config.recompile_limit = max(config.recompile_limit, 2 * compiled_units)
+    if verbose:
+        torch._logging.set_logs(dynamo=logging.INFO, graph_breaks=True, recompiles=True)
+
+
+def use_compile_cache(folder: Path) -> None:
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
+
+
+def keep_headers_in_compile_cache() -> None:
+    """Inductor shares precompiled headers machine-wide, so only the first job would be cold."""
+    from torch._inductor import codecache
+
+    headers = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"], "precompiled_headers")
+    codecache._HEADER_DIR, codecache._HEADER_LOCK_DIR = str(headers), str(headers / "locks")
+
+
+def stop_compile_workers() -> None:
+    """They may still be importing torch, on cores that the timed steps need."""
+    if async_compile := sys.modules.get("torch._inductor.async_compile"):
+        async_compile.shutdown_compile_workers()
+
+
+def compile_seconds() -> float:
+    return calculate_time_spent()["total_wall_time"]
+
+
+def frames_compiled() -> int:
+    return sum(FRAME_COMPILE_COUNTER.values())
+
+
+def recompiles() -> int:
+    return frames_compiled() - len(FRAME_COMPILE_COUNTER)
+
+
+def graphs() -> int:
+    # A graph that DDP's optimizer splits is one to dynamo, but several to the backend.
+    return max(counters["stats"]["unique_graphs"], counters["aot_autograd"]["total"])
+
+
+def graph_breaks() -> int:
+    return sum(counters["graph_break"].values())
+
+
+class Allocation(NamedTuple):
+    at_ns: int
+    address: int
+    size: int  # negative for a release
+
+
+def cpu_allocations(work: Callable[[], object]) -> tuple[list[Allocation], list[int]]:
+    """What `work` allocates and releases, and the times at which its gloo collectives end."""
+    with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as profile:
+        work()
+    assert profile.kineto_results is not None
+    allocations, collective_ends = [], []
+    for event in _walk(profile.kineto_results.experimental_event_tree()):
+        if event.tag.name == "Allocation":
+            fields = event.extra_fields
+            allocations.append(Allocation(event.start_time_ns, fields.ptr, fields.alloc_size))
+        elif event.name.startswith("gloo:"):
+            collective_ends.append(event.end_time_ns)
+    return sorted(allocations), sorted(collective_ends)
+
+
+def _walk(events: list[Any]) -> Iterator[Any]:
+    while events:
+        event = events.pop()
+        events.extend(event.children)
+        yield event

@@ -1,0 +1,80 @@
+"""Which types the step stores and computes in, and which kernels it may use."""
+
+from collections import Counter
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from expbench.config.schema import Job
+from expbench.models.batches import Batch
+from expbench.models.nested import map_tensors
+from expbench.parallel.dtypes import DTYPES
+
+_ATTENTION_BACKENDS = {
+    "math": SDPBackend.MATH,
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+}
+
+
+def storage_dtype(job: Job) -> torch.dtype | None:
+    """The type that a pure precision casts the model and its inputs to."""
+    precision = job.train.precision
+    return DTYPES[precision.removeprefix("pure_")] if precision.startswith("pure_") else None
+
+
+def autocast(job: Job) -> AbstractContextManager[Any]:
+    if job.train.precision not in ("bf16", "fp16"):
+        return nullcontext()
+    return torch.autocast(job.device, DTYPES[job.train.precision])
+
+
+def compute_dtype(job: Job, model: nn.Module) -> str:
+    """The type that matrix products run in, which decides the device's peak."""
+    if job.train.precision in ("bf16", "fp16"):
+        return job.train.precision
+    name = job.parallelism.param_dtype if job.parallelism.shards_parameters else None
+    if name is None:
+        elements = Counter[torch.dtype]()
+        for parameter in model.parameters():
+            elements[parameter.dtype] += parameter.numel()
+        dtype = max(elements, key=lambda dtype: elements[dtype], default=torch.float32)
+        name = next((name for name in DTYPES if DTYPES[name] == dtype), str(dtype))
+    return "tf32" if name == "fp32" and job.train.tf32 and job.device != "cpu" else name
+
+
+def gradient_scaler(job: Job, model: nn.Module) -> torch.amp.GradScaler:
+    """On when fp16 arithmetic feeds fp32 weights; it cannot unscale fp16 gradients."""
+    enabled = (
+        job.train.mode == "full"
+        and job.train.optimizer != "none"
+        and compute_dtype(job, model) == "fp16"
+        and all(parameter.dtype != torch.float16 for parameter in model.parameters())
+    )
+    return torch.amp.GradScaler(job.device, enabled=enabled)
+
+
+def place(batch: Batch, device: torch.device, dtype: torch.dtype | None) -> Batch:
+    def move(tensor: Tensor) -> Tensor:
+        moved = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
+        return moved.requires_grad_(tensor.requires_grad)
+
+    return map_tensors(move, batch)
+
+
+def set_tf32(job: Job) -> None:
+    """Convolutions too, where torch's default is on: otherwise fp32 would not mean fp32."""
+    if job.device == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = job.train.tf32
+        torch.backends.cudnn.allow_tf32 = job.train.tf32
+    elif job.device == "xpu":
+        torch.backends.mkldnn.allow_tf32 = job.train.tf32  # type: ignore[assignment]
+
+
+def attention_backend(job: Job) -> AbstractContextManager[Any]:
+    backend = _ATTENTION_BACKENDS.get(job.train.attention)
+    return nullcontext() if backend is None else sdpa_kernel(backend)

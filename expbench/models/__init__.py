@@ -1,0 +1,1 @@
+"""Workloads: the built-in models and the adapter for a user's own."""

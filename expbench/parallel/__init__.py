@@ -1,0 +1,1 @@
+"""Parallelism, as functions applied to a model that knows nothing of it."""

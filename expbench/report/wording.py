@@ -1,0 +1,46 @@
+"""Jobs and figures as short pieces of text."""
+
+import math
+from collections.abc import Sequence
+
+from expbench.results.schema import Result
+
+
+def varying_keys(results: Sequence[Result]) -> list[str]:
+    keys = dict.fromkeys(key for result in results for key in result.overrides)
+    return [key for key in keys if len({result.overrides.get(key) for result in results}) > 1]
+
+
+def describe_job(result: Result) -> str:
+    config = result.config
+    model, train = config["model"], config["train"]
+    name = f"{model['name']} {model['size']}" if model["sizes"] else model["name"]
+    shape = str(train["batch_size"])
+    if train["seq_len"] and any(size["cpu"]["seq_len"] for size in model["sizes"].values()):
+        shape += f" x {train['seq_len']}"
+    return (
+        f"{name}, {config['parallelism']['name']}, {config['compiler']['name']}, "
+        f"{train['precision']}, {counted(config['world_size'], config['device'] + ' rank')}, "
+        f"batch {shape} per rank"
+    )
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, or all of the whole part."""
+    if value is None:
+        return ""
+    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
+    return f"{value:,.{decimals}f}"
+
+
+def size(count: int | None) -> str:
+    if count is None:
+        return ""
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if count >= unit:
+            return f"{figure(count / unit)} {name}"
+    return f"{count} B"

@@ -1,0 +1,133 @@
+"""result.json. What was not measured is None, never 0. docs/results.md describes every field."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SCHEMA_VERSION = 1
+
+Status = Literal[
+    "pending", "running", "ok", "failed", "oom", "timeout", "cancelled", "mismatch", "skipped"
+]
+FAILURES: tuple[Status, ...] = ("failed", "oom", "timeout", "mismatch")
+
+
+@dataclass
+class Error:
+    rank: int | None
+    message: str
+
+
+@dataclass
+class Environment:
+    versions: dict[str, str]
+    hostname: str
+    platform: str
+    cpu: str
+    cores: int
+    memory_bytes: int
+    device: str
+    device_memory_bytes: int | None
+    backend: str
+    threads: int
+    start_method: str
+    git_commit: str | None
+    git_dirty: bool | None
+    variables: dict[str, str]
+
+
+@dataclass
+class ModelFacts:
+    parameters: int | None = None
+    flops_per_step: int | None = None
+    tokens_per_sample: int | None = None
+    compute_dtype: str | None = None
+    input_shapes: list[list[int]] | None = None
+
+
+@dataclass
+class Launch:
+    started_at: float
+    pids: list[int]
+    step_ms: list[float]
+    device_ms: list[float] | None
+    losses: list[float | None]  # None stands for a loss that was not finite
+    compile_s: float | None
+
+
+@dataclass
+class Timing:
+    median: float
+    mean: float
+    std: float | None
+    min: float
+    p90: float
+    p99: float
+    ci95: tuple[float, float] | None
+
+
+@dataclass
+class Phases:
+    zero_grad: float | None = None
+    forward: float | None = None
+    backward: float | None = None
+    optimizer: float | None = None
+
+
+@dataclass
+class Throughput:
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    mfu: float | None = None
+    peak_tflops: float | None = None
+
+
+@dataclass
+class Memory:
+    peak_bytes: int | None = None
+    per_rank_peak_bytes: list[int] | None = None
+    after_build_bytes: int | None = None
+    reserved_bytes: int | None = None
+    reserved_share: float | None = None
+    rss_bytes: int | None = None
+
+
+@dataclass
+class Compile:
+    cold_s: float | None = None
+    warm_s: float | None = None
+    graphs: int | None = None
+    graph_breaks: int | None = None
+    recompiles: int | None = None
+
+
+@dataclass
+class Communication:
+    bucket_bytes: list[int] | None = None
+    effective_gbit_s: float | None = None
+    predicted_tx_bytes: int | None = None
+    observed_tx_bytes: int | None = None
+    observed_rx_bytes: int | None = None
+
+
+@dataclass(kw_only=True)
+class Result:
+    schema_version: int = SCHEMA_VERSION
+    status: Status
+    error: Error | None = None
+    name: str  # the job's folder within its sweep
+    overrides: dict[str, str]
+    config: dict[str, Any]
+    environment: Environment | None = None
+    model: ModelFacts = field(default_factory=ModelFacts)
+    launches: list[Launch] = field(default_factory=list)
+    step_ms: Timing | None = None
+    device_ms: Timing | None = None
+    phases_ms: Phases = field(default_factory=Phases)
+    throughput: Throughput = field(default_factory=Throughput)
+    memory: Memory = field(default_factory=Memory)
+    compile: Compile = field(default_factory=Compile)
+    communication: Communication = field(default_factory=Communication)
+    collectives: list[dict[str, Any]] = field(default_factory=list)
+    verification: dict[str, Any] | None = None
+    diagnosis: dict[str, Any] | None = None
+    warnings: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""The driver: from a command line to finished run directories."""

@@ -1,0 +1,177 @@
+"""One command, single run or sweep, from its overrides to its results."""
+
+import math
+import os
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext, RunMode
+
+from expbench.clusters import CLUSTERS
+from expbench.clusters.base import Cluster
+from expbench.config.compose import (
+    Composed,
+    Composer,
+    hydra_files,
+    own_hydra_state,
+    sweep_directory,
+)
+from expbench.config.errors import ConfigError
+from expbench.config.explain import explained
+from expbench.config.schema import Job
+from expbench.report.progress import Progress
+from expbench.report.tensorboard import write_tensorboard
+from expbench.results.directory import claim, write_whole
+from expbench.results.schema import Result
+from expbench.sweep.driver import run_jobs
+from expbench.sweep.plan import PlannedJob, Planner
+
+Batch = tuple[Sequence[Sequence[str]], int]  # each job's overrides, and the first job's number
+
+
+def run(
+    overrides: Iterable[str] | str = (),
+    *,
+    config_dir: str | os.PathLike[str] | None = None,
+    quiet: bool = False,
+) -> list[Result]:
+    """Runs one job, or a sweep if an override lists several values, as the command line would.
+
+    Raises ConfigError for bad input. A job that fails raises nothing: see its `status`.
+    """
+    words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    settings = [word for word in words if word not in ("-m", "--multirun")]
+    with own_hydra_state():
+        composer = Composer(config_dir=os.fspath(config_dir) if config_dir else None)
+        command = Command(composer, settings, Progress(quiet))
+        command.execute(multirun=settings != words or command.lists_several_values())
+        return command.results()
+
+
+class Command:
+    def __init__(self, composer: Composer, overrides: Sequence[str], progress: Progress) -> None:
+        self._composer = composer
+        self._progress = progress
+        self._master = composer.master(overrides)
+        with explained():
+            self._callbacks = Callbacks(self._master)
+        self._planner = Planner()
+        self._clusters: dict[str, Cluster] = {}
+        self._planned: dict[int | None, tuple[Composed, PlannedJob]] = {}
+        self._written: list[PlannedJob] = []
+        self.directory: Path | None = None
+
+    def lists_several_values(self) -> bool:
+        grid = self._composer.expand(self._master)
+        return grid is None or len(grid) > 1
+
+    def execute(self, multirun: bool) -> None:
+        try:
+            if multirun or self._master.hydra.mode == RunMode.MULTIRUN:
+                self._sweep()
+            else:
+                self._single_run()
+        finally:
+            for cluster in self._clusters.values():
+                cluster.close()
+
+    def results(self) -> list[Result]:
+        return [planned.directory.read_result() for planned in self._written]
+
+    def _single_run(self) -> None:
+        jobs = [self._plan(self._master.hydra.overrides.task, None)]
+        self._refuse_if_nothing_runs()
+        config, name = jobs[0][0].config, self._composer.config_name
+        self.directory = jobs[0][0].directory
+        claim([self.directory], "job.yaml", "hydra.run.dir")
+        self._callbacks.on_run_start(config=config, config_name=name)
+        (returned,) = self._run(jobs)
+        self._callbacks.on_run_end(config=config, config_name=name, job_return=returned)
+
+    def _sweep(self) -> None:
+        master, name = self._master, self._composer.config_name
+        self.directory = sweep_directory(master)
+        # A grid is known in full, so all of it is checked, whatever batches it later comes in.
+        if grid := self._composer.expand(master):
+            for number, overrides in enumerate(grid):
+                self._plan(overrides, number)
+            self._refuse_if_nothing_runs()
+        context = HydraContext(self._composer.hydra.config_loader, self._callbacks)
+        with explained():
+            sweeper = Plugins.instance().instantiate_sweeper(
+                hydra_context=context, task_function=self._run_batch, config=master
+            )
+        claim([self.directory], "multirun.yaml", "hydra.sweep.dir")
+        self._callbacks.on_multirun_start(config=master, config_name=name)
+        with explained():
+            sweeper.sweep(arguments=list(master.hydra.overrides.task))
+        self._callbacks.on_multirun_end(config=master, config_name=name)
+
+    def _run_batch(self, batch: Batch) -> list[JobReturn]:
+        """What the launcher plugin calls."""
+        job_overrides, first = batch
+        jobs = [self._plan(overrides, n) for n, overrides in enumerate(job_overrides, start=first)]
+        claim([composed.directory for composed, _ in jobs], "job.yaml", "hydra.sweep.dir")
+        return self._run(jobs)
+
+    def _plan(self, overrides: Sequence[str], number: int | None) -> tuple[Composed, PlannedJob]:
+        if number not in self._planned:
+            composed = self._composer.job(self._master, overrides, number)
+            name = os.path.relpath(composed.directory, self.directory or composed.directory.parent)
+            planned = self._planner.plan(composed, name, self._cluster(composed.job))
+            self._planned[number] = composed, planned
+        return self._planned[number]
+
+    def _refuse_if_nothing_runs(self) -> None:
+        jobs = [planned for _, planned in self._planned.values()]
+        if not any(planned.runs for planned in jobs):
+            assert jobs[0].blank.error is not None
+            lead = f"None of the {len(jobs)} jobs can run.\n" if len(jobs) > 1 else ""
+            raise ConfigError(lead + jobs[0].blank.error.message)
+
+    def _run(self, jobs: Sequence[tuple[Composed, PlannedJob]]) -> list[JobReturn]:
+        for composed, planned in jobs:
+            self._write_directory(composed, planned)
+            self._callbacks.on_job_start(config=composed.config, task_function=self._run_batch)
+        assert self.directory is not None
+        self._progress.announce([planned.blank for _, planned in jobs], self.directory)
+        run_jobs([planned for _, planned in jobs], self._cluster, self._progress)
+
+        returns = [_job_return(composed, planned) for composed, planned in jobs]
+        for (composed, _), returned in zip(jobs, returns, strict=True):
+            self._callbacks.on_job_end(config=composed.config, job_return=returned)
+        return returns
+
+    def _write_directory(self, composed: Composed, planned: PlannedJob) -> None:
+        directory = planned.directory
+        for name, text in hydra_files(composed).items():
+            write_whole(directory.path / name, text.encode())
+        directory.write_job(planned.job)
+        directory.write_result(planned.blank)
+        if not planned.runs:
+            write_tensorboard(planned.blank, directory)
+        self._written.append(planned)
+
+    def _cluster(self, job: Job) -> Cluster:
+        name = job.cluster.name
+        if name not in self._clusters:
+            self._clusters[name] = CLUSTERS[name]()
+        return self._clusters[name]
+
+
+def _job_return(composed: Composed, planned: PlannedJob) -> JobReturn:
+    """Samples per second, or NaN. Never Hydra's FAILED, which would end the whole sweep."""
+    result = (planned.twin or planned).directory.read_result()
+    speed = result.throughput.samples_per_s if result.status == "ok" else None
+    return JobReturn(
+        overrides=composed.overrides,
+        cfg=composed.config,
+        working_dir=str(composed.directory),
+        task_name="expbench",
+        status=JobStatus.COMPLETED,
+        _return_value=math.nan if speed is None else speed,
+    )

@@ -1,0 +1,81 @@
+"""Deciding, before anything starts, what each job of a sweep will be and whether it runs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from expbench.clusters.base import Cluster
+from expbench.config.compose import Composed
+from expbench.config.effects import identity, ignored_setting_warnings
+from expbench.config.errors import ConfigError, Conflict, suggest
+from expbench.config.keys import parse_override, without_secrets
+from expbench.config.resolve import resolve
+from expbench.config.schema import Job
+from expbench.results.directory import RunDirectory
+from expbench.results.schema import Error, Result
+
+# Known without asking torch, which takes seconds.
+_COMMON_BACKENDS = ("inductor", "aot_eager", "cudagraphs", "eager", "print")
+
+
+@dataclass
+class PlannedJob:
+    job: Job
+    directory: RunDirectory
+    blank: Result  # what is known without a launch; `pending` or `skipped`
+    twin: "PlannedJob | None" = None
+
+    @property
+    def runs(self) -> bool:
+        return self.blank.status == "pending"
+
+
+class Planner:
+    """Remembers the jobs that it has planned, since a sweeper may send them in several batches."""
+
+    def __init__(self) -> None:
+        self._by_identity: dict[str, PlannedJob] = {}
+        self._directories: set[Path] = set()
+
+    def plan(self, composed: Composed, name: str, cluster: Cluster) -> PlannedJob:
+        if composed.directory in self._directories:
+            raise ConfigError(
+                f"Two jobs would share {composed.directory}: "
+                "put ${hydra.job.num} in hydra.sweep.subdir."
+            )
+        self._directories.add(composed.directory)
+
+        job, skip, warnings, twin = composed.job, None, [], None
+        overrides = dict(map(parse_override, composed.overrides))
+        _check_backend(job, cluster)
+        try:
+            job, warnings = resolve(job, cluster.hardware(job))
+        except Conflict as conflict:
+            skip = str(conflict)
+        else:
+            warnings += ignored_setting_warnings(job, overrides)
+            if twin := self._by_identity.get(identity(job)):
+                skip = f"Same as job {twin.blank.name} in every setting that takes effect."
+
+        blank = Result(
+            status="skipped" if skip else "pending",
+            error=Error(None, skip) if skip else None,
+            name=name,
+            overrides=overrides,
+            config=msgspec.to_builtins(without_secrets(job)),
+            warnings=warnings,
+        )
+        planned = PlannedJob(job, RunDirectory(composed.directory), blank, twin)
+        if planned.runs:
+            self._by_identity[identity(job)] = planned
+        return planned
+
+
+def _check_backend(job: Job, cluster: Cluster) -> None:
+    backend = job.compiler.backend
+    if backend is None or backend in _COMMON_BACKENDS or ":" in backend:
+        return
+    if backend not in (known := cluster.compile_backends(job)):
+        hint = suggest(backend, [*known, "print"], prefix="compiler.backend=")
+        raise ConfigError(f"compiler.backend={backend} is not registered with torch. {hint}")

@@ -1,0 +1,25 @@
+"""Hydra's way into expbench's sweep driver.
+
+Hydra imports every plugin in every Hydra app of the environment, so this imports Hydra alone.
+"""
+
+from collections.abc import Sequence
+
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext, TaskFunction
+from omegaconf import DictConfig
+
+
+class ExpbenchLauncher(Launcher):
+    """Passes on a whole batch at once, so that its jobs can be checked first and interleaved."""
+
+    def setup(
+        self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
+    ) -> None:
+        self._task = task_function
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> Sequence[JobReturn]:
+        return self._task((job_overrides, initial_job_idx))
