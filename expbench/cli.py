@@ -81,10 +81,7 @@ def _inform(composer: Composer, parser: ArgumentParser, args: Namespace) -> None
         elif args.info:
             hydra.show_info(args.info, name, args.overrides)
         else:
-            try:
-                hydra.shell_completion(name, args.overrides)
-            except ValueError as error:
-                _refuse(f"{error}, as in --shell-completion install=bash")
+            hydra.shell_completion(name, args.overrides)
 
 
 def _check_flags(args: Namespace) -> None:

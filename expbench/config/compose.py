@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from hydra import version
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
@@ -19,7 +19,7 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict, read_write
+from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
 from expbench.config.errors import ConfigError
 from expbench.config.explain import OTHER_LAUNCHER, explained
@@ -111,7 +111,7 @@ class Composer:
         model, chosen = values.get("model"), config.hydra.runtime.choices.get("model")
         if isinstance(model, dict) and chosen and model.get("name") == "custom":
             model["name"] = chosen
-        return Composed(validate(cast(Any, values)), list(overrides), directory, config)
+        return Composed(validate(values), list(overrides), directory, config)
 
     def _refuse_hidden_option(self, group: str, option: str) -> None:
         """Hydra takes the first file of a name, and would pass over the user's in silence."""
@@ -181,6 +181,7 @@ def _schema() -> DictConfig:
 
 
 def _plain(value: Any) -> Any:
-    if OmegaConf.is_config(value):
-        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-    return value
+    """Like OmegaConf.to_container, whose errors do not say which key they are about."""
+    if isinstance(value, DictConfig):
+        return {key: _plain(value[key]) for key in value}
+    return [_plain(item) for item in value] if isinstance(value, ListConfig) else value

@@ -1,6 +1,7 @@
 """Hydra's and OmegaConf's exceptions, said in a line or two that name the key and the mend."""
 
 import re
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,7 +22,7 @@ _WANTED = {
     "Float": "a number",
     "bool": "true or false",
     "incompatible with type hint": "a whole number or auto",
-    "None": "a value, not null",
+    "not Optional": "a value other than null",
 }
 
 
@@ -31,6 +32,11 @@ def explained() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException) as error:
         raise ConfigError(_explain(error)) from error
+    except ValueError as error:  # Hydra raises a few of these for bad overrides
+        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals["__name__"].startswith(("hydra.", "omegaconf.")):
+            raise
+        raise ConfigError(f"{error}. See `expbench --help`.") from error
 
 
 def _explain(error: Exception) -> str:
@@ -47,7 +53,7 @@ def _explain(error: Exception) -> str:
     if match := re.match(r"Could not override '(.*)'\.", text):
         return str(unknown_key(match[1]))
 
-    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__context__
     if not isinstance(cause, OmegaConfBaseException):
         return " ".join(text.split("\n\n")[0].split())
     file = re.match(r"In '(.*?)'", text)
@@ -63,6 +69,8 @@ def _bad_value(error: OmegaConfBaseException, subject: str) -> str:
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key} has no value: set {error.full_key}=VALUE."
     if isinstance(error, ValidationError):
+        if "is not a subclass of" in reason or "to Dict[" in reason:
+            return f"{subject}: it holds other keys, so write {error.full_key}.KEY=VALUE."
         for sign, wanted in _WANTED.items():
             if sign in reason:
                 return f"{subject}: use {wanted}."

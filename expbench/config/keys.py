@@ -14,8 +14,11 @@ Settings = TypeVar("Settings")
 
 # Mappings whose keys are the user's own, so that they count as one value.
 _OPEN_MAPPINGS = ("env", "model.args", "model.sizes")
-_SECRET_WORD = r"TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|AUTH|APIKEY|KEY"
-_SECRET_NAME = re.compile(rf"(^|[_.])({_SECRET_WORD})($|_)|(TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"SECRET|PASSWORD|PASSWD|CREDENTIAL|TOKEN$|(^|[_.])(API|ACCESS|PRIVATE)_?KEY"
+    r"|(^|[_.])(KEY|PASS|AUTH|PAT)$",
+    re.IGNORECASE,
+)
 _URL_WITH_PASSWORD = re.compile(r"://[^/\s]+@")
 HIDDEN = "<hidden>"
 
@@ -67,6 +70,8 @@ def parse_override(override: str) -> tuple[str, str]:
     """An override's key and value, fit to be shown."""
     key, _, value = override.partition("=")
     key = key.lstrip("+~")
+    if value in ("True", "False"):  # as Hydra's sweeper respells them
+        value = value.lower()
     inline_mapping = value.startswith("{") and any(
         _SECRET_NAME.search(name) for name in re.findall(r"(\w+)\s*:", value)
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch._dynamo
 from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
-from torch._dynamo.utils import calculate_time_spent, counters
+from torch._dynamo.utils import calculate_time_spent, counters, graph_break_reasons
 
 
 def configure_dynamo(optimize_ddp: bool, compiled_units: int, verbose: bool) -> None:
@@ -60,7 +60,8 @@ def graphs() -> int:
 
 
 def graph_breaks() -> int:
-    return sum(counters["graph_break"].values())
+    # The counter misses a branch on a tensor's value; the list misses a break with no graph before.
+    return max(sum(counters["graph_break"].values()), len(graph_break_reasons))
 
 
 class Allocation(NamedTuple):

@@ -11,7 +11,7 @@ from torch import nn
 def parameters_on_meta() -> Iterator[None]:
     """Unlike `torch.device("meta")`, this keeps buffers, which models compute as they are built."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:  # being tied, so it must stay the same object
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

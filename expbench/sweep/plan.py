@@ -46,7 +46,8 @@ class Planner:
             )
         self._directories.add(composed.directory)
 
-        job, skip, warnings, twin = composed.job, None, [], None
+        job, skip, twin = composed.job, None, None
+        warnings: list[str] = []
         overrides = dict(map(parse_override, composed.overrides))
         _check_backend(job, cluster)
         try:

@@ -1,0 +1,99 @@
+"""Well-behaved models, written as a user would."""
+
+import torch
+from torch import nn
+
+import expbench
+
+
+def mlp(batch_size, width=32, depth=3):
+    generator = torch.Generator().manual_seed(7)
+    layers = [module for _ in range(depth) for module in (nn.Linear(width, width), nn.Tanh())]
+    model = nn.Sequential(*layers)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=width**-0.5, generator=generator)
+    return model, torch.randn(batch_size, width, generator=generator) + 1
+
+
+class Regression(nn.Module):
+    def __init__(self, wrap):
+        super().__init__()
+        self.body, _ = mlp(1)
+        self.wrap = wrap
+
+    def forward(self, x, y):
+        return self.wrap((self.body(x) - y).pow(2))
+
+
+def _pair(batch_size):
+    _, x = mlp(batch_size)
+    return x, x.flip(1)
+
+
+def tuple_to_scalar(batch_size):
+    return Regression(lambda errors: errors.mean()), _pair(batch_size)
+
+
+def dict_to_named_loss(batch_size):
+    x, y = _pair(batch_size)
+    return Regression(lambda errors: {"other": errors * 9, "loss": errors.mean()}), {"y": y, "x": x}
+
+
+def tuple_to_tensors(batch_size):
+    return Regression(lambda errors: (errors * 0.5, [errors * 1.5, errors.long()])), _pair(
+        batch_size
+    )
+
+
+def workload(batch_size, device="cpu"):
+    with torch.device(device):
+        model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(3)))
+    model[2].weight = model[0].weight
+
+    def batch(size, generator):
+        return torch.randn(size, 16, generator=generator), torch.zeros(size, 16)
+
+    return expbench.Workload(
+        model,
+        batch,
+        loss=nn.functional.mse_loss,
+        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.5),
+        tokens_per_sample=16,
+    )
+
+
+class Scaled(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.body, _ = mlp(1)
+        self.factor = factor
+
+    def forward(self, x):
+        return self.body(x).float().pow(2).mean() * self.factor
+
+
+def scaled(batch_size, factor):
+    return Scaled(factor), mlp(batch_size)[1]
+
+
+class Branching(nn.Module):
+    """Reads a value to decide what to do: a graph break, and nothing for the meta device."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        x = self.first(x)
+        if x.abs().sum() >= 0:
+            x = self.second(x)
+        return x
+
+
+def branching(batch_size):
+    return Branching(), torch.randn(batch_size, 32)
+
+
+def backend(graph, example_inputs):
+    print("my own backend")
+    return graph.forward

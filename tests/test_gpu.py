@@ -1,0 +1,57 @@
+"""The accelerator path. `pytest -m gpu` runs these on a machine that has one."""
+
+import gzip
+import json
+
+import pytest
+import torch
+from conftest import custom, warnings_with
+
+pytestmark = pytest.mark.gpu
+GPU = "device=auto"
+
+
+def test_a_job_runs_on_every_gpu_from_forked_ranks(bench, job_of):
+    result = job_of(GPU, "profiler=trace", "repeats=2", "train.steps=20")
+    assert result.config["device"] in ("cuda", "xpu")
+    assert result.config["world_size"] == torch.accelerator.device_count()
+    assert result.environment.backend in ("nccl", "xccl")
+    assert result.environment.start_method == "fork"
+    assert 0.5 * result.step_ms.median < result.device_ms.median <= result.step_ms.median
+    memory = result.memory
+    assert 16 * result.model.parameters < memory.peak_bytes <= memory.reserved_bytes
+    assert 0 < memory.reserved_share < 1
+    trace = json.loads(
+        gzip.decompress((bench.directory / "traces/rank0.pt.trace.json.gz").read_bytes())
+    )
+    assert any(event.get("cat") == "kernel" for event in trace["traceEvents"])
+
+
+def test_the_gpu_trains_as_the_cpu_does(bench):
+    settings = [*custom("mlp"), "train.global_batch_size=16", "train.lr=0.01"]
+    (cpu,) = bench(*settings)
+    for result in bench(GPU, *settings, "parallelism=single,ddp,fsdp"):
+        assert result.launches[0].losses == pytest.approx(cpu.launches[0].losses, abs=1e-4)
+
+
+def test_every_precision_and_compiler_follows_the_fp32_loss_curve(bench):
+    results = [
+        *bench(GPU, "train.precision=fp32,bf16,fp16,pure_bf16", "parallelism=ddp,fsdp"),
+        *bench(GPU, "compiler=inductor,cudagraphs", "train.warmup=4", "train.steps=1"),
+    ]
+    for result in results:
+        assert result.status == "ok", result.error
+        assert result.launches[0].losses == pytest.approx(results[0].launches[0].losses, rel=0.02)
+        assert not warnings_with(result, "scaler")
+
+
+def test_the_wall_clock_waits_for_the_device(job_of):
+    """Left unsynchronised, these few large kernels would seem to beat the hardware's peak."""
+    sizes = ["model.args.width=8192", "train.batch_size=8192", "world_size=1"]
+    result = job_of(GPU, *custom("mlp"), *sizes)
+    assert result.model.flops_per_step / (result.step_ms.median / 1000) < 200e12
+
+
+def test_running_out_of_device_memory_is_oom(bench):
+    (result,) = bench(GPU, "train.batch_size=4096", "train.seq_len=16384")
+    assert result.status == "oom"

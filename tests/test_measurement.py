@@ -1,0 +1,155 @@
+"""What is timed, what is left out, and the figures beside the times."""
+
+import gzip
+import json
+import os
+from collections import Counter
+
+import pytest
+import torch
+from conftest import custom, warnings_with
+from factories import plain
+from torch.distributed._tools.mem_tracker import MemTracker
+
+from expbench.config.machine import physical_cores
+from expbench.engine.internals import Allocation
+from expbench.engine.memory import high_water
+
+
+def observations(directory, rank=0):
+    lines = (directory / f"logs/rank{rank}.log").read_text().splitlines()
+    return [json.loads(line.removeprefix("observed")) for line in lines if "observed" in line]
+
+
+def test_warm_up_is_left_out_and_the_slowest_rank_counts(job_of):
+    result = job_of(
+        *custom("sleepy", file="probes"), "model.args.slow_calls=2", "train.mode=forward"
+    )
+    (launch,) = result.launches
+    assert len(launch.step_ms) == 3 and len(launch.losses) == 5
+    assert all(20 <= time < 500 for time in launch.step_ms)
+    assert 20 <= result.phases_ms.forward <= result.step_ms.median
+    assert result.throughput.samples_per_s == pytest.approx(16 * 1000 / result.step_ms.median)
+
+
+def test_an_open_step_count_fills_the_time_and_holds_for_every_launch(bench):
+    settings = [*custom("sleepy", file="probes"), "train.steps=null", "repeats=2"]
+    filled, least = bench(*settings, "train.duration_s=0.6,0.001")
+    counts = {len(launch.step_ms) for launch in filled.launches}
+    assert counts == {filled.config["train"]["steps"]}
+    assert 5 < counts.pop() <= 30
+    assert [len(launch.step_ms) for launch in least.launches] == [5, 5]
+
+
+def test_timed_steps_have_no_garbage_collection_and_no_profiler(bench, job_of):
+    job_of(*custom("observer", file="probes"), "profiler=trace")
+    for rank in (0, 1):
+        seen = observations(bench.directory, rank)
+        assert [step["gc"] for step in seen[:5]] == [True, True, False, False, False]
+        assert not any(step["profiled"] for step in seen[:5]) and seen[-1]["profiled"]
+        assert seen[0]["listening"] and set(seen[0]["listening"]) == {"127.0.0.1"}
+
+
+def test_ranks_get_their_share_of_the_cores(bench, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for ranks, result in enumerate(bench(*custom("observer", file="probes"), "world_size=1,2"), 1):
+        share = max(1, physical_cores() // ranks)
+        assert observations(bench.directory / result.name)[0]["threads"] == share
+        assert result.environment.threads == share
+
+
+def test_launches_are_fresh_processes_taken_in_rounds(bench):
+    results = bench(*custom("mlp"), "world_size=1,2", "repeats=3")
+    launches = sorted((launch.started_at, r.name) for r in results for launch in r.launches)
+    assert [name for _, name in launches] == ["0", "1"] * 3
+    pids = [pid for result in results for launch in result.launches for pid in launch.pids]
+    assert len(set(pids) - {os.getpid()}) == 9
+    for result in results:
+        assert result.step_ms.ci95[0] <= result.step_ms.median <= result.step_ms.ci95[1]
+        assert result.launches[0].losses == result.launches[2].losses
+
+
+def test_flops_equal_the_analytic_count_with_attention(bench):
+    length, width, vocabulary, batch = 32, 128, 2048, 8
+    llama, bert = bench(
+        "model=llama,hf_bert",
+        "model.size=tiny",
+        "parallelism=fsdp",
+        f"train.seq_len={length}",
+        f"train.global_batch_size={batch}",
+        "train.microbatches=2",
+        "cluster.peak_tflops=1",
+    )
+    llama_weights = 4 * (3 * width * width + 3 * width * 384) + width * vocabulary
+    bert_weights = 2 * (4 * width * width + 2 * width * 512) + width * width + width * vocabulary
+    for result, weights, layers in ((llama, llama_weights, 4), (bert, bert_weights, 2)):
+        flops = batch * length * (6 * weights + 12 * layers * width * length)
+        assert result.model.flops_per_step == flops
+        assert result.throughput.mfu == pytest.approx(flops / (result.step_ms.median / 1000) / 2e12)
+
+
+def test_flops_of_a_model_that_reads_its_own_values(job_of):
+    result = job_of(*custom("branching"), "train.global_batch_size=4")
+    assert result.model.flops_per_step == 5 * (2 * 4 * 32 * 32)  # the input needs no gradient
+    assert result.throughput.mfu is None
+
+
+def test_a_model_that_cannot_be_copied_is_still_timed(job_of):
+    result = job_of(*custom("cannot_be_copied", file="faulty"))
+    assert result.model.flops_per_step is None and warnings_with(result, "FLOPs and MFU")
+
+
+@pytest.mark.parametrize("batch_size", [4, 2048], ids=["weights", "activations"])
+def test_cpu_peak_memory_agrees_with_torchs_tracker(job_of, batch_size):
+    model, x = plain.mlp(batch_size, width=512)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    tracker = MemTracker()
+    tracker.track_external(model, optimizer, x)
+    with tracker:
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x).mean().backward()
+            optimizer.step()
+            tracker.reset_mod_stats()
+    expected = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
+
+    settings = ["parallelism=single", "model.args.width=512", f"train.batch_size={batch_size}"]
+    memory = job_of(*custom("mlp"), *settings).memory
+    assert memory.peak_bytes == pytest.approx(expected, rel=0.02)
+    assert memory.after_build_bytes == 4 * (3 * 513 * 512 + batch_size * 512)
+    assert memory.rss_bytes > memory.peak_bytes and memory.reserved_bytes is None
+
+
+def test_fsdp_halves_what_a_rank_holds(bench):
+    settings = [*custom("mlp"), "model.args.width=512", "model.args.depth=16"]
+    ddp, fsdp = bench(*settings, "parallelism=ddp,fsdp")
+    weights = 4 * ddp.model.parameters
+    assert ddp.memory.peak_bytes == pytest.approx(4 * weights, rel=0.05)
+    assert 2 * weights < fsdp.memory.peak_bytes < 2.5 * weights
+    assert len(fsdp.memory.per_rank_peak_bytes) == 2
+
+
+def test_a_buffer_released_on_gloos_thread_is_not_counted_for_ever():
+    events = [Allocation(1, 0xA, 100), Allocation(5, 0xB, 70), Allocation(6, 0xB, -70)]
+    assert high_water(events, collective_ends=[]) == 170
+    assert high_water(events, collective_ends=[3]) == 100
+
+
+def test_ddp_records_its_buckets_as_rebuilt(bench):
+    settings = [*custom("mlp"), "model.args.width=512", "model.args.depth=4"]
+    small, large = bench(*settings, "parallelism.bucket_cap_mb=1,25")
+    layer = 4 * 513 * 512
+    assert small.communication.bucket_bytes == [layer] * 4
+    assert large.communication.bucket_bytes == [4 * layer]
+
+
+def test_each_rank_leaves_a_trace_with_one_all_reduce_a_step(bench, job_of):
+    job_of(*custom("mlp"), "profiler=trace", "train.microbatches=2", "train.log_every=1")
+    files = sorted((bench.directory / "traces").iterdir())
+    assert [file.name for file in files] == ["rank0.pt.trace.json.gz", "rank1.pt.trace.json.gz"]
+    for rank, file in enumerate(files):
+        trace = json.loads(gzip.decompress(file.read_bytes()))
+        assert trace["distributedInfo"]["rank"] == rank
+        names = Counter(event.get("name") for event in trace["traceEvents"])
+        assert [names[phase] for phase in ("forward", "backward", "optimizer")] == [6, 6, 3]
+        assert {name: n for name, n in names.items() if "gloo" in name} == {"gloo:all_reduce": 3}

@@ -1,0 +1,75 @@
+import ast
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import quick
+
+from expbench.config.keys import flatten
+from expbench.config.schema import Job
+
+ROOT = Path(__file__).parents[1]
+MAY_IMPORT = {
+    "config": set(),
+    "results": {"config"},
+    "analysis": {"config", "results"},
+    "report": {"config", "results", "analysis"},
+    "clusters": {"config", "results"},
+    "sweep": {"config", "results", "analysis", "report", "clusters"},
+    "cli.py": {"config", "results", "analysis", "report", "sweep"},
+    "models": {"config", "torch"},
+    "parallel": {"config", "models", "torch"},
+    "engine": {"config", "results", "models", "parallel", "torch"},
+}
+
+
+def imported_layers(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                top, *rest = f"{getattr(node, 'module', alias.name)}.{alias.name}".split(".")
+                if top in ("torch", "transformers"):
+                    yield "torch"
+                elif top == "expbench":
+                    yield rest[0]
+
+
+@pytest.mark.parametrize("layer", MAY_IMPORT)
+def test_imports_run_one_way(layer):
+    home = ROOT / "expbench" / layer
+    files = [home] if home.is_file() else list(home.rglob("*.py"))
+    used = {other for file in files for other in imported_layers(file)}
+    assert files and used - {layer} <= MAY_IMPORT[layer]
+
+
+def test_the_launcher_plugin_costs_other_hydra_apps_nothing():
+    script = "import sys, hydra_plugins.expbench_launcher; print('expbench' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_the_docs_explain_every_key():
+    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/configuration.md").read_text()))
+    assert set(flatten(Job())) <= documented
+
+
+def test_a_wheel_runs_a_sweep_outside_the_checkout(tmp_path):
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT]
+    subprocess.run(build, check=True, capture_output=True)
+    site = tmp_path / "site"
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", site]
+    subprocess.run([*install, *tmp_path.glob("*.whl")], check=True, capture_output=True)
+    assert (site / "hydra_plugins/expbench_launcher/__init__.py").exists()
+    assert not (site / "hydra_plugins/__init__.py").exists()
+
+    done = subprocess.run(
+        [site / "bin/expbench", "-m", *quick("world_size=1", "hydra.sweep.dir=sweep")],
+        cwd=tmp_path,
+        env=os.environ | {"PYTHONPATH": str(site)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert str(site / "expbench/conf") in (tmp_path / "sweep/0/.hydra/hydra.yaml").read_text()

@@ -1,0 +1,150 @@
+"""Sweeps, and what they leave on disk."""
+
+import json
+import re
+
+import pytest
+from conftest import FACTORIES, custom
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+from test_measurement import observations
+
+import expbench
+from expbench.engine.forking import child_can_use
+
+
+@pytest.fixture(scope="module")
+def sweep(bench):
+    results = bench(
+        *custom("mlp"),
+        "parallelism=ddp,fsdp,single",
+        "world_size=2",
+        "parallelism.bucket_cap_mb=1,25",
+        "repeats=2",
+    )
+    return bench.directory, results
+
+
+def test_twins_run_once_and_impossible_jobs_not_at_all(sweep):
+    directory, results = sweep
+    assert [result.status for result in results] == ["ok"] * 3 + ["skipped"] * 3
+    assert "job 2" in results[3].error.message and "world_size=1" in results[4].error.message
+    assert "parallelism.bucket_cap_mb has no effect" in results[2].warnings[0]
+    assert not (directory / "3/logs").exists()
+    assert expbench.load(directory) == results
+
+
+def test_a_run_directory_has_its_documented_files_and_keys(sweep):
+    directory, _ = sweep
+    files = {str(path.relative_to(directory / "0")) for path in (directory / "0").rglob("*")}
+    assert {".hydra/config.yaml", ".hydra/hydra.yaml", ".hydra/overrides.yaml"} <= files
+    assert {"job.yaml", "result.json", "logs/rank0.log", "logs/rank1.log"} <= files
+    ok, skipped = (json.loads((directory / f"{n}/result.json").read_text()) for n in (0, 5))
+    documented = (
+        "schema_version status error config environment model launches step_ms device_ms phases_ms "
+        "throughput memory compile communication collectives verification diagnosis warnings"
+    )
+    assert ok.keys() == skipped.keys() >= set(documented.split())
+    assert ok["schema_version"] == 1 and ok["error"] is None
+    assert ok["environment"]["versions"].keys() >= {"python", "torch", "expbench"}
+    assert ok["config"]["train"]["batch_size"] == 8 and ok["model"]["input_shapes"] == [[8, 32]]
+
+
+def test_tensorboard_has_every_step_and_one_row_a_job_with_the_same_columns(sweep):
+    directory, results = sweep
+    runs = [EventAccumulator(str(directory / r.name / "tensorboard")).Reload() for r in results]
+    rows = []
+    for run in runs:
+        (content,) = run.PluginTagToContent("hparams").values()
+        rows.append(metadata.parse_session_start_info_plugin_data(content).hparams)
+    assert len({frozenset(row) for row in rows}) == 1
+    assert [row["parallelism.bucket_cap_mb"].number_value for row in rows] == [1, 25] * 3
+
+    def values(tag):
+        return [event.value for event in runs[0].Scalars(tag)]
+
+    first, second = results[0].launches
+    assert values("step/time_ms") == pytest.approx(first.step_ms + second.step_ms)
+    assert values("step/loss") == pytest.approx(first.losses[2:] + second.losses[2:])
+    assert values("step/samples_per_s")[0] == pytest.approx(16_000 / first.step_ms[0])
+    assert values("step/peak_memory_bytes")[0] == pytest.approx(results[0].memory.peak_bytes)
+
+
+@pytest.mark.parametrize("more", [[], ["hydra.sweeper.max_batch_size=1"]])
+def test_a_bad_value_in_the_last_job_stops_the_first_from_starting(bench, more):
+    with pytest.raises(expbench.ConfigError, match=r"train\.batch_size=-4"):
+        bench("train.batch_size=2,4,-4", *more)
+    assert not bench.directory.exists()
+
+
+def test_a_sweeper_may_launch_in_several_batches(bench):
+    settings = ["parallelism=fsdp", "parallelism.bucket_cap_mb=1,2", "train.seed=0,1"]
+    results = bench(*custom("mlp"), *settings, "hydra.sweeper.max_batch_size=2")
+    assert [result.status for result in results] == ["ok", "ok", "skipped", "skipped"]
+
+
+def test_a_finished_run_is_never_overwritten(sweep):
+    directory, _ = sweep
+    before = {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+    for again in (["-m", f"hydra.sweep.dir='{directory}'"], [f"hydra.run.dir='{directory}/0'"]):
+        with pytest.raises(expbench.ConfigError, match="already holds a run"):
+            expbench.run(["device=cpu", *again])
+    assert before == {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
+
+
+def test_a_damaged_or_newer_result_is_named(tmp_path):
+    for content, complaint in (('{"status"', "damaged"), ('{"schema_version": 9}', "upgrade")):
+        (tmp_path / "result.json").write_text(content)
+        with pytest.raises(expbench.ConfigError, match=rf"result\.json .*{complaint}"):
+            expbench.load(tmp_path)
+
+
+def test_env_is_there_before_imports_and_secrets_stay_out_of_results(bench, monkeypatch, capsys):
+    monkeypatch.setenv("NCCL_AUTH_TOKEN", "hunter2")
+    monkeypatch.setenv("UNRELATED", "hunter2")
+    settings = ["+env.FLAVOUR=mint,lime", "env.HF_TOKEN=hunter2", "world_size=1"]
+    results = bench(*custom("observer", file="probes"), *settings)
+    for result, flavour in zip(results, ("mint", "lime"), strict=True):
+        directory = bench.directory / result.name
+        seen = observations(directory)[0]
+        assert seen["flavour"] == seen["flavour_at_import"] == flavour
+        assert result.environment.variables["FLAVOUR"] == flavour
+        for file in (directory / "result.json", *directory.glob("tensorboard/*")):
+            assert b"hunter2" not in file.read_bytes()
+    assert "hunter2" not in capsys.readouterr().out
+
+
+def test_users_add_options_with_a_config_dir(job_of, tmp_path):
+    for group, text in (
+        ("model", f"factory: {FACTORIES}/plain.py:mlp\nargs: {{width: 8, depth: 1}}"),
+        ("parallelism", "defaults: [ddp, _self_]\nbucket_cap_mb: 3"),
+    ):
+        (tmp_path / group).mkdir()
+        (tmp_path / group / "mine.yaml").write_text(text)
+    result = job_of("model=mine", "parallelism=mine", config_dir=tmp_path)
+    assert (result.config["model"]["name"], result.model.parameters) == ("mine", 72)
+    assert result.config["parallelism"]["bucket_cap_mb"] == 3
+
+
+def test_live_lines_come_every_log_every_steps(bench, job_of, capsys):
+    result = job_of(*custom("mlp"), "train.steps=4", "train.log_every=2")
+    pattern = r"step (\d)/4: loss mean (\S+) max (\S+), memory \d+ MiB RSS, wall \S+ ms"
+    lines = re.findall(pattern, capsys.readouterr().out)
+    assert [step for step, _, _ in lines] == ["2", "4"]
+    last = [
+        json.loads(file.read_text())["losses"][-1]
+        for file in bench.directory.glob("samples/launch0/*")
+    ]
+    expected = [result.launches[0].losses[-1], max(last)]
+    assert [float(loss) for loss in lines[1][1:]] == pytest.approx(expected, abs=1e-4)
+
+
+def test_spawned_ranks_measure_the_same_thing_as_forked_ones(bench):
+    forked, spawned = bench(*custom("mlp"), "cluster.start_method=auto,spawn")
+    assert [r.environment.start_method for r in (forked, spawned)] == ["fork", "spawn"]
+    assert forked.launches[0].losses == spawned.launches[0].losses
+
+
+def test_forking_is_trusted_only_if_a_child_can_use_the_device():
+    assert child_can_use("cpu")
+    assert not child_can_use("cuda:127")
