@@ -103,7 +103,7 @@ class Composer:
                 directory = Path(sweep_directory(master), str(config.hydra.sweep.subdir))
             with read_write(config.hydra), open_dict(config.hydra):
                 config.hydra.runtime.output_dir = str(directory)
-            values = {key: _plain(config[key]) for key in config if key != "hydra"}
+            values = {str(key): _plain(config[key]) for key in config if key != "hydra"}
 
         for group in GROUPS:
             if option := config.hydra.runtime.choices.get(group):
