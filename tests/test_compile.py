@@ -41,6 +41,7 @@ def test_ddps_optimizer_splits_the_graph_at_buckets(bench, compiler):
         "compiler.optimize_ddp=true,false",
     )
     assert (split.compile.graphs, whole.compile.graphs) == (3, 1)
+    assert split.compile.graph_breaks == 0
     assert split.launches[0].losses == pytest.approx(whole.launches[0].losses)
 
 
@@ -61,6 +62,16 @@ def test_a_recompile_is_a_warning_only_in_a_timed_step(bench):
     late, early = bench(*custom("restless", file="probes"), "compiler=print", "train.warmup=2,4")
     assert late.compile.recompiles == early.compile.recompiles == 1
     assert warnings_with(late, "timed step") and not warnings_with(early, "timed step")
+
+
+def test_dynamos_recompile_limit_is_a_warning(bench):
+    few, many = bench(*custom("fickle", file="probes"), "compiler=print", "train.warmup=1,10")
+    assert warnings_with(many, "recompile limit") and not warnings_with(few, "recompile limit")
+
+
+def test_torchs_own_layers_are_compiled_under_fsdp(job_of, capsys):
+    job_of(*custom("encoder"), "compiler=print", "parallelism=fsdp")
+    assert "layer_norm" in capsys.readouterr().out
 
 
 def test_nothing_compiled_is_a_warning(job_of):

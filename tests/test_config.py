@@ -42,6 +42,10 @@ FOUR_GPUS = Hardware(cores=32, cpus=64, accelerator="cuda", accelerators=4)
         ("model.size=full", "model.size", "tiny, 1b, 8b, 70b"),
         ("model.args.layer=2", "model.args.layer", "model.args.layers"),
         ("model.args.layers=-2", "model.args.layers", "1 or more"),
+        ("model.sizes.tiny.args.heads=0", "model.args.heads", "1 or more"),
+        ("model=hf_bert model.args.hidden_dropout_prob=2", "dropout_prob", "1 at most"),
+        ("compiler.name=inductor", "compiler.name", "use compiler=inductor"),
+        ("model.name=hf_bert", "model.name", "use model=hf_bert"),
         ("model=custom", "model.factory", "file.py:function"),
         ("model=custom model.factory=gone.py:build", "gone.py", "path"),
         ("model=custom model.factory=no.such:build", "no.such", "Install"),
@@ -73,6 +77,7 @@ def test_a_bad_value_names_its_key_and_the_mend(resolved, overrides, key, mend):
         ("compiler=inductor compiler.fullgraph=true parallelism=fsdp", "scope=blocks"),
         ("model=hf_bert train.seq_len=513", "max_position_embeddings=513"),
         ("model.args.heads=7", "multiple"),
+        ("model.args.width=120", "multiple of 16"),
         ("device=cpu train.attention=cudnn", "flash or math"),
     ],
 )
@@ -145,6 +150,7 @@ def test_cuda_graphs_are_turned_off_under_fsdp(resolved, compiler, key, left):
         ("compiler.mode=max-autotune-no-cudagraphs", "compiler=aot_eager", "compiler=inductor"),
         ("compiler.scope=blocks", "compiler=eager", "compiler=print"),
         ("train.tf32=true", "device=cpu", "device=cuda"),
+        ("parallelism.bucket_cap_mb=null", "train.mode=forward", "train.mode=backward"),
         ("train.lr=1", "train.mode=backward", "train.mode=full"),
         ("train.duration_s=9", "train.steps=5", "train.steps=null"),
         ("train.seq_len=9", " ".join(custom("mlp")), "model=llama"),
@@ -173,8 +179,9 @@ PRESET = "# @package _global_\n\ntrain:\n  precision: BF16  # café\nrepeats: 7\
         codecs.BOM_UTF8 + PRESET.encode(),
         PRESET.encode("utf-16"),
         f"\n\n{PRESET}\n\n".encode(),
+        f"# Mine.\n---\n{PRESET}".encode(),
     ],
-    ids=["clean", "crlf", "bom", "utf-16", "blank-lines"],
+    ids=["clean", "crlf", "bom", "utf-16", "blank-lines", "comment-first"],
 )
 def test_a_users_yaml_reads_the_same_however_it_was_saved(resolved, tmp_path, saved):
     (tmp_path / "experiment").mkdir()

@@ -45,6 +45,7 @@ def test_the_timeout_tightens_after_warm_up(bench):
         ("ignores_batch_size", ["batch of 16", "[[3, 4]]"]),
         ("has_unused_parameters", ["parallelism.find_unused_parameters=true"]),
         ("forgets_a_weight", ["extra", "init_weights"]),
+        ("forgets_a_mask", ["mask", "init_weights"]),
     ],
 )
 def test_a_users_mistake_is_explained(bench, factory, words):

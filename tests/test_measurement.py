@@ -94,6 +94,19 @@ def test_flops_of_a_model_that_reads_its_own_values(job_of):
     assert result.throughput.mfu is None
 
 
+def test_flops_of_grouped_convolutions_checkpoints_and_rnns(bench):
+    models = custom("depthwise", "checkpointing", "recurrent")
+    counts = [r.model.flops_per_step for r in bench(*models, "world_size=1", "train.batch_size=1")]
+    # Three products a layer, less one for each input that needs no gradient.
+    assert counts == [5 * (2 * 8 * 25 * 9), 8 * (2 * 32 * 32), (2 * 5 + 3 * 5 - 1) * (2 * 8 * 32)]
+
+
+def test_forward_alone_gathers_every_fsdp_unit_at_every_step(bench, job_of):
+    job_of("parallelism=fsdp", "train.mode=forward", "profiler=trace", "profiler.steps=1")
+    trace = gzip.decompress((bench.directory / "traces/rank0.pt.trace.json.gz").read_bytes())
+    assert trace.count(b'"gloo:all_gather"') == 4 + 1
+
+
 def test_a_model_that_cannot_be_copied_is_still_timed(job_of):
     result = job_of(*custom("cannot_be_copied", file="faulty"))
     assert result.model.flops_per_step is None and warnings_with(result, "FLOPs and MFU")

@@ -149,3 +149,7 @@ def test_the_attention_backend_is_the_one_asked_for(bench):
     assert math_kernel.memory.peak_bytes - flash.memory.peak_bytes > 0.8 * scores
     (no_attention,) = bench(*custom("mlp"), "train.attention=math")
     assert warnings_with(no_attention, "never calls") and not warnings_with(flash, "never calls")
+
+
+def test_a_loss_module_is_cast_with_the_model(job_of):
+    assert None not in losses_of(job_of(*custom("weighted_loss"), "train.precision=pure_bf16"))

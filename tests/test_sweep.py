@@ -123,7 +123,7 @@ def test_users_add_options_with_a_config_dir(job_of, tmp_path):
         (tmp_path / group / "mine.yaml").write_text(text)
     result = job_of("model=mine", "parallelism=mine", config_dir=tmp_path)
     assert (result.config["model"]["name"], result.model.parameters) == ("mine", 72)
-    assert result.config["parallelism"]["bucket_cap_mb"] == 3
+    assert result.config["parallelism"].items() >= {"name": "mine", "bucket_cap_mb": 3}.items()
 
 
 def test_live_lines_come_every_log_every_steps(bench, job_of, capsys):

@@ -23,8 +23,9 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 
 from expbench.config.errors import ConfigError
 from expbench.config.explain import OTHER_LAUNCHER, explained
-from expbench.config.schema import Job
-from expbench.config.sources import search_path
+from expbench.config.keys import parse_override
+from expbench.config.schema import CUSTOM_BUILDER, Job
+from expbench.config.sources import BUILT_IN, search_path
 from expbench.config.validate import validate
 
 GROUPS = ("model", "parallelism", "compiler", "profiler", "cluster")
@@ -108,9 +109,7 @@ class Composer:
         for group in GROUPS:
             if option := config.hydra.runtime.choices.get(group):
                 self._refuse_hidden_option(group, option)
-        model, chosen = values.get("model"), config.hydra.runtime.choices.get("model")
-        if isinstance(model, dict) and chosen and model.get("name") == "custom":
-            model["name"] = chosen
+                _name_after_option(group, option, values[group], overrides)
         return Composed(validate(values), list(overrides), directory, config)
 
     def _refuse_hidden_option(self, group: str, option: str) -> None:
@@ -152,6 +151,22 @@ def hydra_files(composed: Composed) -> dict[str, str]:
 
 
 _LAUNCHER = "hydra_plugins.expbench_launcher.ExpbenchLauncher"
+
+
+def _name_after_option(
+    group: str, option: str, settings: dict[str, Any], overrides: Sequence[str]
+) -> None:
+    """Results are labelled with the option that was chosen, so a label cannot mislead."""
+    if group == "cluster":
+        return
+    name, key = settings["name"], f"{group}.name"
+    built_in = {file.stem for file in (BUILT_IN / group).iterdir()}
+    if group == "model" and settings["builder"] == CUSTOM_BUILDER:
+        settings["name"] = option if name == "custom" else name
+    elif name != option and any(parse_override(override)[0] == key for override in overrides):
+        raise ConfigError(f"{key}={name} would change the label alone: use {group}={name}.")
+    elif name in built_in and option not in built_in:
+        settings["name"] = option
 
 
 class _CachingLoader(ConfigLoaderImpl):

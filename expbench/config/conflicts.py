@@ -26,7 +26,7 @@ def _compiler(job: Job) -> Iterator[str]:
     compiler, parallelism = job.compiler, job.parallelism
     if compiler.backend is None:
         return
-    if parallelism.data == "ddp" and compiler.optimize_ddp and parallelism.bucket_cap_mb < 1:
+    if parallelism.data == "ddp" and compiler.optimize_ddp and (parallelism.bucket_cap_mb or 1) < 1:
         yield (
             f"parallelism.bucket_cap_mb={spell(parallelism.bucket_cap_mb)} is under the 1 MB that "
             "compiler.optimize_ddp needs: use 1 or more, or compiler.optimize_ddp=false."
@@ -61,6 +61,11 @@ def _model(job: Job) -> Iterator[str]:
                 f"model.args.{whole}={args[whole]} does not divide by "
                 f"model.args.{parts}={args[parts]}: make it a multiple."
             )
+    if "width" in args and "heads" in args and args["width"] // args["heads"] % 2:
+        yield (
+            f"model.args.width={args['width']} gives each head an odd width, and rotary positions "
+            f"turn pairs: make it a multiple of {2 * args['heads']}."
+        )
 
 
 # Arguments that mean the same in every built-in model that has them.

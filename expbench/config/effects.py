@@ -59,6 +59,11 @@ def _parallelism(job: Job) -> Rules:
         names = "bucket_cap_mb bucket_views find_unused_parameters"
         yield "parallelism", names, f"{under}: it is for ddp"
         yield "compiler", "optimize_ddp", f"{under}: it is for ddp"
+    if job.train.mode == "forward":
+        names = "bucket_views reshard_after_forward reduce_dtype"
+        if not (job.compiler.backend and job.compiler.optimize_ddp):
+            names += " bucket_cap_mb"
+        yield "parallelism", names, "with train.mode=forward, which has no gradients"
     if not parallelism.shards_parameters:
         names = "reshard_after_forward param_dtype reduce_dtype"
         yield "parallelism", names, f"{under}: it is for fsdp"

@@ -55,7 +55,7 @@ class Model:
 class Parallelism:
     name: str = "ddp"
     data: Annotated[str, OneOf("none", "ddp", "fsdp")] = "ddp"
-    bucket_cap_mb: Annotated[float, Real()] = 25.0
+    bucket_cap_mb: Annotated[float | None, Real()] = 25.0
     bucket_views: bool = True
     find_unused_parameters: bool = False
     reshard_after_forward: bool = True

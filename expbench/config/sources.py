@@ -1,6 +1,8 @@
 """Where Hydra looks for YAML files, and how it reads them."""
 
 import codecs
+import re
+from itertools import takewhile
 from pathlib import Path
 
 import yaml
@@ -41,7 +43,7 @@ def search_path(config_path: str | None, config_dir: str | None) -> ConfigSearch
 
 
 class _YamlFolder(FileConfigSource):
-    """Hydra's file source, for files as editors save them: it misses a header behind a BOM."""
+    """Hydra's file source, for files as editors save them: it can miss their header."""
 
     @staticmethod
     def scheme() -> str:
@@ -51,7 +53,7 @@ class _YamlFolder(FileConfigSource):
         file = Path(self.path, self._normalize_file_name(config_path))
         text = _read_text(file)
         try:
-            header = self._get_header_dict(text)
+            header = self._get_header_dict(_header(text))
             config = OmegaConf.create(text)
         except yaml.MarkedYAMLError as error:
             line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -61,7 +63,15 @@ class _YamlFolder(FileConfigSource):
             raise ConfigError(f"{file} is not a valid config: {reason}.") from None
         if not isinstance(config, DictConfig):
             raise ConfigError(f"{file} holds a list: write lines of `key: value`.")
+        if not config and not header["package"]:  # an empty preset changes nothing
+            header["package"] = "_global_"
         return ConfigResult(self.provider, f"yaml://{self.path}", config, header)
+
+
+def _header(text: str) -> str:
+    """The `# @package` line, wherever it stands among the opening comments."""
+    opening = takewhile(re.compile(r"\s*(#.*|---\s*|%YAML.*)?").fullmatch, text.splitlines())
+    return "\n".join(filter(re.compile(r"\s*#\s*@package\b").match, opening))
 
 
 def _read_text(file: Path) -> str:

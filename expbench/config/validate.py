@@ -91,7 +91,7 @@ def _checked_model(model: Model) -> Model:
         changes["factory"] = checked_reference("model.factory", model.factory)
     else:
         changes["builder"] = checked_reference("model.builder", model.builder)
-        for name, value in model.args.items():
+        for name, value in changes["args"].items():
             _check_model_argument(model, name, value)
     return updated(model, changes)
 
@@ -107,6 +107,8 @@ def _check_model_argument(model: Model, name: str, value: Any) -> None:
         Whole(1).check(key, value)
     elif kind is float:
         Real(zero=True).check(key, value)
+        if name.endswith(("dropout", "_prob", "pdrop", "dropout_rate")):
+            Real(zero=True, high=1).check(key, value)
     if type(value) is not kind and kind is not float:
         raise ConfigError(f"{key}={spell(value)}: use a value like {spell(defaults[name])}.")
 

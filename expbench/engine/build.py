@@ -27,6 +27,8 @@ def build_workload(job: Job) -> Workload:
         raise WorkloadError("The model has no parameter that requires a gradient: nothing trains.")
     if dtype := precision.storage_dtype(job):
         _cast(workload.module, dtype)
+        if isinstance(workload.loss, nn.Module):
+            _cast(workload.loss, dtype)
     return workload
 
 
@@ -37,6 +39,8 @@ def build_step(
     blocks = [workload.module.get_submodule(name) for name in block_names(workload)]
     compilation.apply(workload.module, blocks)
     model = parallelize(workload, blocks, job, mesh)
+    if isinstance(workload.loss, nn.Module):
+        workload.loss.to(mesh.device)
     parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
 
     _seed(replica_seed(job, mesh.replica))  # dropout differs between replicas, as the data does

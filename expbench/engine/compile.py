@@ -1,6 +1,6 @@
 """torch.compile, applied to a whole model or to its blocks, and what came of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -35,6 +35,9 @@ class Compilation:
         if options.backend is None:
             return
         units = blocks if options.scope == "blocks" else [model]
+        if options.scope == "model" and self._job.parallelism.shards_parameters:
+            # After the graph breaks at FSDP's hooks, dynamo does not enter torch.nn's own layers.
+            units = [*blocks, model]
         internals.configure_dynamo(options.optimize_ddp, len(units), self._job.verbose)
         if options.backend == "inductor":
             internals.keep_headers_in_compile_cache()
@@ -63,6 +66,15 @@ class Compilation:
             recompiles=internals.recompiles(),
             in_timed_steps=internals.frames_compiled() - self._frames_in_warm_up,
         )
+
+    def warnings(self) -> Iterator[str]:
+        if internals.gave_up_recompiling():
+            yield (
+                "Dynamo hit its recompile limit, so part of the model ran eagerly. "
+                "Try compiler.dynamic=true, or see the cause with verbose=true."
+            )
+        if internals.skipped_cuda_graphs():
+            yield "Part of the model ran without CUDA graphs. Rank 0's log says why."
 
     def _backend(self, name: str) -> str | Callable[..., Any]:
         if name == "print":

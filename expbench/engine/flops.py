@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
 from expbench.engine.step import TrainStep
 from expbench.models.nested import map_tensors
@@ -57,17 +57,37 @@ def _count(skeleton: nn.Module, step: TrainStep, device: torch.device) -> Count:
     model = _copy(skeleton, move, move)
     inputs, targets = map_tensors(move, step.microbatches[0])
     spy = _AttentionSpy()
-    # The counter has no formula for the CPU's fused attention; math is plain matrix products.
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}
+    )
+    # The counter has no formulas for fused attention and RNNs; unfused, they are matrix products.
     with (
         torch.compiler.set_stance("force_eager"),
         sdpa_kernel(SDPBackend.MATH),
-        FlopCounterMode(display=False) as counter,
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        torch.backends.cudnn.flags(enabled=False),
+        counter,
     ):
         with spy:
             loss = step.workload.loss_of(call(model, inputs), targets)
         if step.job.train.mode != "forward":
+            formulas = counter.flop_registry
+            formulas.update({op: _unless_recomputed(formula) for op, formula in formulas.items()})
             loss.backward()
     return Count(counter.get_total_flops() * len(step.microbatches), spy.seen)
+
+
+def _unless_recomputed(formula: Callable[..., int]) -> Callable[..., int]:
+    """Within backward, autograd is on only while a checkpointed forward runs again."""
+    return lambda *args, **kwargs: 0 if torch.is_grad_enabled() else formula(*args, **kwargs)
+
+
+def _convolution_backward(
+    output: list[int], inputs: list[int], weight: list[int], *options: Any, **_: Any
+) -> int:
+    """Each gradient costs one forward. torch's formula overlooks groups in the weight's."""
+    transposed, wanted = options[4], options[-1]
+    return conv_flop_count(inputs, weight, output, transposed) * sum(wanted[:2])
 
 
 def _copy(

@@ -60,8 +60,18 @@ def graphs() -> int:
 
 
 def graph_breaks() -> int:
-    # The counter misses a branch on a tensor's value; the list misses a break with no graph before.
-    return max(sum(counters["graph_break"].values()), len(graph_break_reasons))
+    # The counter misses a branch on a tensor's value; the list misses a break with no graph before,
+    # and has an entry for each piece that DDP's optimizer makes on purpose.
+    listed = [entry for entry in graph_break_reasons if not entry.reason.startswith("DDPOptimizer")]
+    return max(sum(counters["graph_break"].values()), len(listed))
+
+
+def gave_up_recompiling() -> bool:
+    return any("recompile limit" in reason.lower() for reason in counters["unimplemented"])
+
+
+def skipped_cuda_graphs() -> bool:
+    return counters["inductor"]["cudagraph_skips"] > 0
 
 
 class Allocation(NamedTuple):

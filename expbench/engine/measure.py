@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import torch
@@ -47,7 +48,7 @@ def measure(
             record.memory.peak_bytes = memory.cpu_peak_bytes(step, device)
         if request.index == 0 and job.profiler.trace:
             record_trace(step, device, directory)
-    record.warnings = warnings
+    record.warnings = [*warnings, *compilation.warnings()]
     if flop_counter:
         _count_flops(flop_counter, step, device, record)
     return record
@@ -119,4 +120,5 @@ def _count_flops(
 
 def _set_timeout(mesh: Mesh, seconds: float) -> None:
     for group in mesh.groups():
-        group.set_timeout(timedelta(seconds=seconds))
+        with suppress(RuntimeError):  # XCCL cannot change its timeout
+            group.set_timeout(timedelta(seconds=seconds))

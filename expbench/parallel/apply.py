@@ -25,7 +25,7 @@ class ParallelModel:
 def parallelize(workload: Workload, blocks: list[nn.Module], job: Job, mesh: Mesh) -> ParallelModel:
     model, options = workload.module, job.parallelism
     if options.data == "fsdp":
-        apply_fsdp(model, blocks, options, mesh)
+        apply_fsdp(model, blocks, job, mesh)
     materialize(model, workload.init_weights, mesh.device, job.train.seed)
     if options.data == "ddp":
         wrapped = apply_ddp(model, options, mesh)

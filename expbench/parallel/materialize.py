@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from expbench.models.workload import WorkloadError
 
+_UNSET_BYTE = 0xA5  # integers and booleans have no NaN
+
 
 def materialize(
     model: nn.Module,
@@ -21,12 +23,11 @@ def materialize(
     named = chain(model.named_parameters(), model.named_buffers())
     empty = {name: tensor for name, tensor in named if tensor.is_meta}
     for tensor in empty.values():
-        # NaN shows what the initialisation missed. Swapping in place keeps tied weights tied.
-        fill = torch.nan if tensor.is_floating_point() else 0
-        filled = torch.empty_like(tensor, device=device).fill_(fill)
+        filled = torch.empty_like(tensor, device=device)
+        _mark_unset(local_part(filled))
         if isinstance(tensor, nn.Parameter):
             filled = nn.Parameter(filled, tensor.requires_grad)
-        torch.utils.swap_tensors(tensor, filled)
+        torch.utils.swap_tensors(tensor, filled)  # in place, so that tied weights stay tied
     model.to(device)
     if not empty:
         return
@@ -34,7 +35,7 @@ def materialize(
     with torch.no_grad(), _ShardBlindRandomness(seed):
         (init_weights or _reset_parameters)(model)
     for name, tensor in chain(model.named_parameters(), model.named_buffers()):
-        if name in empty and local_part(tensor).isnan().any():
+        if name in empty and _is_unset(local_part(tensor)):
             raise WorkloadError(
                 f"{name} was built on the meta device and never initialised: fill it in "
                 "Workload.init_weights, or in its module's reset_parameters."
@@ -43,6 +44,19 @@ def materialize(
 
 def local_part(tensor: Tensor) -> Tensor:
     return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+
+def _mark_unset(tensor: Tensor) -> None:
+    if tensor.is_floating_point() or tensor.is_complex():
+        tensor.fill_(torch.nan)
+    else:
+        tensor.view(-1).view(torch.uint8).fill_(_UNSET_BYTE)
+
+
+def _is_unset(tensor: Tensor) -> bool:
+    if tensor.is_floating_point() or tensor.is_complex():
+        return bool(tensor.isnan().any())
+    return tensor.numel() > 0 and bool(tensor.reshape(-1).view(torch.uint8).eq(_UNSET_BYTE).all())
 
 
 def _reset_parameters(model: nn.Module) -> None:

@@ -89,6 +89,13 @@ def forgets_a_weight(batch_size):
     return expbench.Workload(model, lambda size, generator: (torch.randn(size, 4), None))
 
 
+def forgets_a_mask(batch_size):
+    workload = forgets_a_weight(batch_size)
+    del workload.module.extra
+    workload.module.register_buffer("mask", torch.ones(4, dtype=torch.bool, device="meta"))
+    return workload
+
+
 def cannot_be_copied(batch_size):
     model, inputs = healthy(batch_size)
     model.lock = threading.Lock()

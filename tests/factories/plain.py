@@ -97,3 +97,39 @@ def branching(batch_size):
 def backend(graph, example_inputs):
     print("my own backend")
     return graph.forward
+
+
+def depthwise(batch_size):
+    model = nn.Sequential(*(nn.Conv2d(8, 8, 3, padding=1, groups=8) for _ in range(2)))
+    return model, torch.randn(batch_size, 8, 5, 5)
+
+
+class Checkpointing(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(super().forward, x, use_reentrant=False)
+
+
+def checkpointing(batch_size):
+    model, x = mlp(batch_size)
+    return Checkpointing(*model), x
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0] if x.abs().sum() >= 0 else x
+
+
+def recurrent(batch_size):
+    return Recurrent(8, 8, batch_first=True), torch.randn(batch_size, 5, 8)
+
+
+def encoder(batch_size):
+    layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, batch_first=True)
+    return nn.TransformerEncoder(layer, 2), torch.randn(batch_size, 4, 16)
+
+
+def weighted_loss(batch_size):
+    def batch(size, generator):
+        return torch.randn(size, 4, generator=generator), torch.zeros(size, dtype=torch.long)
+
+    return expbench.Workload(nn.Linear(4, 3), batch, nn.CrossEntropyLoss(torch.ones(3)))

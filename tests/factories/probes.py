@@ -84,3 +84,19 @@ class Uncompilable(nn.Linear):
 
 def uncompilable(batch_size):
     return Uncompilable(4, 4), torch.randn(batch_size, 4)
+
+
+class Fickle(nn.Linear):
+    """Gives dynamo a new constant at every call."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.word = ""
+        self.register_forward_pre_hook(lambda module, _: setattr(module, "word", module.word + "a"))
+
+    def forward(self, x):
+        return super().forward(x) * len(self.word)
+
+
+def fickle(batch_size):
+    return Fickle(), torch.randn(batch_size, 4)
