@@ -65,6 +65,8 @@ def _run(composer: Composer, args: Namespace) -> int:
         status = INTERRUPTED
     if (results := command.results()) and command.directory:
         print_results(results, command.directory)
+    if results and all(result.status == "skipped" for result in results):
+        return BAD_INPUT  # for reasons that only the built models could show
     return status or (JOB_FAILED if any(r.status in FAILURES for r in results) else OK)
 
 

@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "sweep": {"config", "results", "analysis", "report", "clusters"},
     "cli.py": {"config", "results", "analysis", "report", "sweep"},
     "models": {"config", "torch"},
-    "parallel": {"config", "models", "torch"},
+    "parallel": {"config", "results", "models", "torch"},
     "engine": {"config", "results", "models", "parallel", "torch"},
 }
 

@@ -1,6 +1,7 @@
 # transformers' BERT with its masked-language-model head. The args go to BertConfig.
 name: hf_bert
 builder: expbench.models.bert:build
+has_tp_plan: true
 size: full
 sizes:
   tiny:

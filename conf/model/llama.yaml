@@ -2,6 +2,7 @@
 # Change any of a size's args with, for example, model.args.layers=4.
 name: llama
 builder: expbench.models.llama:build
+has_tp_plan: true
 size: tiny
 sizes:
   tiny:

@@ -8,15 +8,17 @@ from expbench.analysis.peaks import peak_tflops
 from expbench.analysis.statistics import summarize_times
 from expbench.analysis.warnings import measurement_warnings
 from expbench.config.schema import Job
-from expbench.results.samples import RankRecord
+from expbench.results.samples import RankRecord, VerifyRecord
 from expbench.results.schema import (
     Communication,
     Compile,
     Environment,
+    Error,
     Launch,
     Memory,
     ModelFacts,
     Phases,
+    PipelinePlan,
     Result,
     Throughput,
 )
@@ -32,7 +34,7 @@ def summarize(base: Result, job: Job, launches: Sequence[Ranks]) -> Result:
     merged = [_merge_ranks(ranks) for ranks in launches]
     step_ms = summarize_times([launch.step_ms for launch in merged])
     device_ms = [launch.device_ms for launch in merged if launch.device_ms]
-    model = _model(first)
+    model = _model(first, job)
     chosen = {"steps": len(first[0].step_ms), "log_every": first[0].log_every}
 
     result = replace(
@@ -47,9 +49,31 @@ def summarize(base: Result, job: Job, launches: Sequence[Ranks]) -> Result:
         memory=_memory(launches, base.environment),
         compile=_compile(launches, merged),
         communication=Communication(bucket_bytes=first[0].bucket_bytes),
+        pipeline=_pipeline(launches),
     )
     result.warnings = [*base.warnings, *measurement_warnings(job, result, launches)]
     return result
+
+
+def with_verification(result: Result, record: VerifyRecord) -> Result:
+    warnings = [*result.warnings, *record.warnings]
+    result = replace(
+        result, verification=record.verification, pipeline=record.pipeline, warnings=warnings
+    )
+    if (miss := record.verification.first_miss) is None:
+        return result
+    subject = {
+        "loss": "the loss",
+        "gradient": f"the gradient of {miss.parameter}",
+        "parameter": f"{miss.parameter}, once updated,",
+    }[miss.quantity]
+    gap = "is not finite" if miss.error is None else f"has a relative error of {miss.error:.2g}"
+    message = (
+        f"At step {miss.step}, {subject} {gap} against one plain process (the tolerance is "
+        f"{miss.tolerance:g}).\n  This set-up trains wrongly, unless the model draws random "
+        "numbers other than for dropout."
+    )
+    return replace(result, status="mismatch", error=Error(miss.rank, message))
 
 
 def _merge_ranks(ranks: Ranks) -> Launch:
@@ -61,7 +85,7 @@ def _merge_ranks(ranks: Ranks) -> Launch:
         device_ms=_slowest(device_ms) if device_ms else None,
         losses=[
             None if None in losses else fmean(losses)
-            for losses in zip(*(rank.losses for rank in ranks), strict=True)
+            for losses in zip(*(rank.losses for rank in ranks if rank.losses), strict=True)
         ],
         compile_s=max((rank.compile.seconds for rank in ranks if rank.compile), default=None),
     )
@@ -84,10 +108,24 @@ def _phases(launches: Sequence[Ranks]) -> Phases:
     return Phases(**{name: median(launch_median(r, name) for r in launches) for name in names})
 
 
-def _model(ranks: Ranks) -> ModelFacts:
-    shares = [rank.model.flops_per_step for rank in ranks]
-    flops = None if None in shares else sum(share or 0 for share in shares)
-    return replace(ranks[0].model, flops_per_step=flops)
+def _model(ranks: Ranks, job: Job) -> ModelFacts:
+    facts = ranks[0].model
+    flops = facts.flops_per_step
+    return replace(facts, flops_per_step=None if flops is None else flops * job.data_parallel_ranks)
+
+
+def _pipeline(launches: Sequence[Ranks]) -> PipelinePlan | None:
+    def bubble(ranks: Ranks, step: int) -> float:
+        waiting, forward, backward = (
+            sum(rank.phases_ms[phase][step] for rank in ranks)
+            for phase in ("waiting", "forward", "backward")
+        )
+        return waiting / (waiting + forward + backward)
+
+    if (plan := launches[0][0].pipeline) is None:
+        return None
+    shares = [median(bubble(r, step) for step in range(len(r[0].step_ms))) for r in launches]
+    return replace(plan, measured_bubble=median(shares))
 
 
 def _throughput(

@@ -12,9 +12,6 @@ class Cluster(Protocol):
     def hardware(self, job: Job) -> Hardware:
         """What the job would run on."""
 
-    def compile_backends(self, job: Job) -> list[str]:
-        """The torch.compile backends that the job's ranks would find registered."""
-
     def launch(self, job: Job, request: LaunchRequest, tick: Callable[[], None]) -> Failure | None:
         """Runs one launch to its end, calling `tick` now and then while it waits."""
 

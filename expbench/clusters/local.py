@@ -1,6 +1,5 @@
 """Every rank on this machine."""
 
-import json
 import os
 import select
 import shutil
@@ -10,21 +9,17 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
-from expbench.config.errors import ConfigError
+from expbench.clusters.probe import PYTHON_MODULE, ask_torch, last_line
 from expbench.config.machine import physical_cores, usable_cpus
 from expbench.config.resolve import Hardware
 from expbench.config.schema import Job
 from expbench.results.samples import Failure, LaunchRequest
 from expbench.results.schema import Error
 
-# -P keeps the working folder off the path, where a user's random.py would replace the real one.
-_PYTHON_MODULE = (sys.executable, "-P", "-u", "-m")
 # One of these exists wherever Linux has a GPU driver: NVIDIA, AMD, Intel, WSL.
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/nvhost-gpu", "/dev/kfd", "/dev/dri", "/dev/dxg")
 _MAX_RUNNERS = 4  # each holds torch in memory
@@ -42,14 +37,10 @@ class LocalCluster:
     def hardware(self, job: Job) -> Hardware:
         accelerator, count = None, 0
         if job.device != "cpu" and any(Path(file).exists() for file in _DRIVER_FILES):
-            accelerator, count = _ask_torch(_variables(job), "accelerators")
+            accelerator, count = ask_torch(job.env, "accelerators")
         threads = (os.environ | job.env).get("OMP_NUM_THREADS", "")
         requested = int(threads) if threads.isdecimal() else None
         return Hardware(physical_cores(), usable_cpus(), accelerator, count, requested)
-
-    def compile_backends(self, job: Job) -> list[str]:
-        factory = [job.model.factory] if job.model.is_custom else []
-        return _ask_torch(_variables(job), "backends", *factory)
 
     def launch(self, job: Job, request: LaunchRequest, tick: Callable[[], None]) -> Failure | None:
         return self._runner(_variables(job)).launch(request, tick)
@@ -81,7 +72,7 @@ class _Runner:
         interfaces = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 (closed in stop)
         self._process = subprocess.Popen(
-            [*_PYTHON_MODULE, "expbench.engine.runner", scratch],
+            [*PYTHON_MODULE, "expbench.engine.runner", scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
@@ -120,26 +111,9 @@ class _Runner:
     def _death(self) -> Failure:
         status = self._process.wait()
         self._output.seek(0)
-        message = f"The node runner ended with status {status}. {_last_line(self._output.read())}"
+        message = f"The node runner ended with status {status}. {last_line(self._output.read())}"
         return Failure("failed", Error(None, message.strip()), time.time())
 
 
 def _variables(job: Job) -> Variables:
     return tuple(sorted(job.env.items()))
-
-
-@cache
-def _ask_torch(variables: Variables, *question: str) -> Any:
-    done = subprocess.run(
-        [*_PYTHON_MODULE, "expbench.engine.probe", *question],
-        capture_output=True,
-        stdin=subprocess.DEVNULL,
-        env=os.environ | dict(variables),
-    )
-    if done.returncode:
-        raise ConfigError(f"torch could not list its {question[0]}: {_last_line(done.stderr)}")
-    return json.loads(_last_line(done.stdout))
-
-
-def _last_line(output: bytes) -> str:
-    return output.decode(errors="replace").strip().rpartition("\n")[2]

@@ -157,7 +157,7 @@ def _name_after_option(
     group: str, option: str, settings: dict[str, Any], overrides: Sequence[str]
 ) -> None:
     """Results are labelled with the option that was chosen, so a label cannot mislead."""
-    if group == "cluster":
+    if group == "cluster" or settings.get("library"):  # there the name says what to run
         return
     name, key = settings["name"], f"{group}.name"
     built_in = {file.stem for file in (BUILT_IN / group).iterdir()}

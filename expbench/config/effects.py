@@ -30,7 +30,7 @@ def ignored_setting_warnings(job: Job, overridden: Collection[str]) -> list[str]
 def inert_settings(job: Job) -> dict[str, str]:
     """The keys that change nothing in this job, each with the end of a sentence that says why."""
     inert: dict[str, str] = {}
-    for rules in (_model, _parallelism, _compiler, _train):
+    for rules in (_model, _data_parallel, _sharding, _model_parallel, _compiler, _train):
         for group, names, reason in rules(job):
             for name in names.split():
                 inert.setdefault(f"{group}.{name}", reason)
@@ -46,27 +46,67 @@ def _model(job: Job) -> Rules:
         yield "model", "size", f"on model={model.name}, which has one size"
     if not model.is_custom:
         yield "model", "factory", f"on model={model.name}: use model=custom"
+    if model.library not in ("hf", "timm"):
+        yield "model", "pretrained", f"on model={model.name}: it is for hf and timm"
+    if model.library != "torchbench":
+        yield "model", "checkout", f"on model={model.name}: it is for torchbench"
     if model.is_custom:
         yield "train", "seq_len", "on your own model: pass it to the factory in model.args"
     elif model.preset.cpu.seq_len is None:
         yield "train", "seq_len", f"on model={model.name}, which reads no sequences"
 
 
-def _parallelism(job: Job) -> Rules:
-    parallelism = job.parallelism
-    under = f"under parallelism={parallelism.name}"
-    if parallelism.data != "ddp":
-        names = "bucket_cap_mb bucket_views find_unused_parameters"
-        yield "parallelism", names, f"{under}: it is for ddp"
+def _data_parallel(job: Job) -> Rules:
+    options, compiler = job.parallelism, job.compiler
+    under = f"under parallelism={options.name}"
+    hooks = "comm_hook powersgd_rank"
+    reduction = f"bucket_views static_graph find_unused_parameters {hooks}"
+    if not options.uses_ddp:
+        yield "parallelism", reduction, f"{under}: it is for ddp"
         yield "compiler", "optimize_ddp", f"{under}: it is for ddp"
-    if job.train.mode == "forward":
-        names = "bucket_views reshard_after_forward reduce_dtype"
-        if not (job.compiler.backend and job.compiler.optimize_ddp):
-            names += " bucket_cap_mb"
+        if options.data != "simple_fsdp" or compiler.backend != "inductor":
+            yield "parallelism", "bucket_cap_mb", f"{under}: it is for ddp"
+    elif job.train.mode == "forward":
+        splits_graph = compiler.backend and compiler.optimize_ddp
+        names = f"{reduction} comms" if splits_graph else f"{reduction} comms bucket_cap_mb"
         yield "parallelism", names, "with train.mode=forward, which has no gradients"
-    if not parallelism.shards_parameters:
-        names = "reshard_after_forward param_dtype reduce_dtype"
+    if options.data != "ddp":
+        yield "parallelism", "comms", f"{under}: it is for ddp"
+    elif not options.comms:
+        yield "parallelism", hooks, "with parallelism.comms=false"
+    if options.comm_hook != "powersgd":
+        yield "parallelism", "powersgd_rank", "without parallelism.comm_hook=powersgd"
+
+
+def _sharding(job: Job) -> Rules:
+    options = job.parallelism
+    under = f"under parallelism={options.name}"
+    if not options.shards_parameters:
+        names = "wrap reshard_after_forward param_dtype reduce_dtype"
         yield "parallelism", names, f"{under}: it is for fsdp"
+    if options.data != "fsdp":
+        yield "parallelism", "replicate", f"{under}: it is for hsdp"
+    if options.data == "simple_fsdp":
+        yield "parallelism", "wrap", f"{under}, which gathers each parameter as it is used"
+        if job.compiler.backend in (None, "print", "eager"):
+            yield "parallelism", "reshard_after_forward", f"{under} until backward is compiled"
+    elif options.wrap == "root":
+        yield "parallelism", "reshard_after_forward", "on the root, which backward needs at once"
+    if job.pipeline_ranks > 1:
+        yield "parallelism", "reshard_after_forward", "in a pipeline, whose stages stay gathered"
+    if job.train.mode == "forward":
+        names = "reshard_after_forward reduce_dtype"
+        yield "parallelism", names, "with train.mode=forward, which has no gradients"
+
+
+def _model_parallel(job: Job) -> Rules:
+    under = f"under parallelism={job.parallelism.name}"
+    if job.tensor_ranks == 1:
+        yield "parallelism", "sequence_parallel loss_parallel", f"{under}: it is for tp"
+    if job.pipeline_ranks == 1:
+        yield "parallelism", "schedule stages_per_rank split split_points", f"{under}: it is for pp"
+    if job.parallelism.split_points:
+        yield "parallelism", "split", "when parallelism.split_points names the cuts"
 
 
 def _compiler(job: Job) -> Rules:

@@ -1,6 +1,7 @@
 """Limits on single values, written beside their types in the schema."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -46,13 +47,32 @@ class Real:
         return value
 
 
+class EveryNth:
+    """0 for never, 1 for each, n for every nth; or those in words."""
+
+    def check(self, key: str, value: Any) -> Any:
+        word = str(value).strip().lower()
+        if word in ("off", "false", "none"):
+            return 0
+        if word in ("all", "on", "true", "full"):
+            return 1
+        if not (word.isdecimal() and len(word) < 9):
+            raise ConfigError(f"{key}={value}: use off, all, or a number n for every nth.")
+        return int(word)
+
+
 class OneOf:
     def __init__(self, *choices: str) -> None:
         self.choices = choices
 
     def check(self, key: str, value: Any) -> Any:
         for choice in self.choices:
-            if choice.lower() == str(value).strip().lower():
+            if _letters(choice) == _letters(str(value)):
                 return choice
         hint = suggest(str(value), self.choices, prefix=f"{key}=")
         raise ConfigError(f"{key}={value} is not an option. {hint}")
+
+
+def _letters(word: str) -> str:
+    """So that LoopedBFS is looped_bfs."""
+    return re.sub(r"[\s_-]", "", word.lower())

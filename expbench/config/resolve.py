@@ -1,13 +1,14 @@
 """Filling in what a job leaves open, from the hardware that it will run on."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from expbench.config.conflicts import check_conflicts
 from expbench.config.errors import Conflict
 from expbench.config.keys import updated
+from expbench.config.mesh import fewest_ranks, has_open_axis, with_axes, with_batch
 from expbench.config.schema import Job
 
-_DEFAULT_CPU_RANKS = 2  # the fewest that communicate
 _RANKS_PER_CPU_LIMIT = 64  # far past oversubscription: a slip that would exhaust the machine
 
 
@@ -22,11 +23,12 @@ class Hardware:
 
 def resolve(job: Job, hardware: Hardware) -> tuple[Job, list[str]]:
     """The job with nothing left open, and warnings. Raises Conflict if it cannot run."""
-    job = _with_batch(_with_ranks(job, hardware))
+    job = with_batch(with_axes(_with_ranks(job, hardware)))
     job = _with_threads(job, hardware)
     job, graphs_off = _without_unusable_cuda_graphs(job)
     check_conflicts(job)
-    return job, [warning for warning in (graphs_off, _oversubscription(job, hardware)) if warning]
+    warnings = (graphs_off, _oversubscription(job, hardware), *_caveats(job))
+    return job, [warning for warning in warnings if warning]
 
 
 def _with_ranks(job: Job, hardware: Hardware) -> Job:
@@ -39,8 +41,8 @@ def _with_ranks(job: Job, hardware: Hardware) -> Job:
 
     ranks = job.world_size
     if not isinstance(ranks, int):
-        available = _DEFAULT_CPU_RANKS if device == "cpu" else hardware.accelerators
-        ranks = 1 if job.parallelism.data == "none" else available
+        takes_all = device != "cpu" and has_open_axis(job.parallelism)
+        ranks = hardware.accelerators if takes_all else fewest_ranks(job.parallelism)
     if device != "cpu" and ranks > hardware.accelerators:
         raise Conflict(
             f"world_size={ranks} needs {ranks} GPUs and this machine has {hardware.accelerators}: "
@@ -52,42 +54,6 @@ def _with_ranks(job: Job, hardware: Hardware) -> Job:
             f"machine's {hardware.cpus} CPUs: use world_size={hardware.cores} or fewer."
         )
     return updated(job, {"device": device, "world_size": ranks})
-
-
-def _with_batch(job: Job) -> Job:
-    train, replicas = job.train, job.data_parallel_ranks
-    shape = job.model.preset.cpu if job.device == "cpu" else job.model.preset.accelerator
-    batch_size = train.batch_size
-
-    if total := train.global_batch_size:
-        if batch_size and batch_size * replicas != total:
-            raise Conflict(
-                f"train.batch_size={batch_size} on {replicas} data-parallel ranks is not "
-                f"train.global_batch_size={total}: set only one of them."
-            )
-        if total % replicas:
-            raise Conflict(
-                f"train.global_batch_size={total} does not divide among {replicas} data-parallel "
-                f"ranks: use {_round_up(total, replicas)}, or another world_size."
-            )
-        batch_size = total // replicas
-    batch_size = batch_size or shape.batch_size
-
-    if batch_size % train.microbatches:
-        fitting = _round_up(batch_size, train.microbatches)
-        mend = f"global_batch_size={fitting * replicas}" if total else f"batch_size={fitting}"
-        raise Conflict(
-            f"A rank's batch of {batch_size} does not divide into "
-            f"train.microbatches={train.microbatches}: use train.{mend}."
-        )
-    return updated(
-        job,
-        {
-            "train.batch_size": batch_size,
-            "train.global_batch_size": batch_size * replicas,
-            "train.seq_len": train.seq_len or shape.seq_len,
-        },
-    )
 
 
 def _with_threads(job: Job, hardware: Hardware) -> Job:
@@ -109,6 +75,20 @@ def _oversubscription(job: Job, hardware: Hardware) -> str | None:
     )
 
 
+def _caveats(job: Job) -> Iterator[str]:
+    options = job.parallelism
+    if options.data == "ddp" and not options.comms:
+        yield (
+            "With parallelism.comms=false the ranks do not train together: read this time as a "
+            "bound on the same job with parallelism.comms=true."
+        )
+    if options.data == "simple_fsdp" and job.compiler.backend != "inductor":
+        yield (
+            "SimpleFSDP gathers one parameter at a time unless inductor buckets and schedules "
+            "them: use compiler=inductor for its real speed."
+        )
+
+
 def _without_unusable_cuda_graphs(job: Job) -> tuple[Job, str | None]:
     if not job.compiler.uses_cuda_graphs:
         return job, None
@@ -116,7 +96,7 @@ def _without_unusable_cuda_graphs(job: Job) -> tuple[Job, str | None]:
         why = "FSDP moves parameters to new addresses at every step. Use parallelism=ddp"
     elif job.device != "cuda":
         why = f"the device is {job.device}. Use device=cuda"
-    elif job.train.microbatches > 1:
+    elif job.microbatches > 1:
         why = "a replay overwrites the gradients being accumulated. Use train.microbatches=1"
     else:
         return job, None
@@ -129,7 +109,3 @@ def _without_unusable_cuda_graphs(job: Job) -> tuple[Job, str | None]:
         key, value = "compiler.mode", "default"
     warning = f"CUDA graphs are turned off, leaving {key}={value}: {why} to measure them."
     return updated(job, {key: value}), warning
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

@@ -7,12 +7,13 @@ one class for all of its options, so that any key can be swept together with any
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from expbench.config.limits import OneOf, Real, Whole
+from expbench.config.limits import EveryNth, OneOf, Real, Whole
 
 CUSTOM_BUILDER = "expbench.models.custom:build"
 
 Count = Annotated[int, Whole(1)]
 OptionalCount = Annotated[int | None, Whole(1)]
+CountOrAuto = Annotated[int | str, Whole(1, 2**20, auto=True)]
 Seconds = Annotated[float, Real()]
 OptionalDtype = Annotated[str | None, OneOf("fp32", "bf16", "fp16")]
 
@@ -41,30 +42,74 @@ class Model:
     sizes: dict[str, Size] = field(default_factory=dict)
     factory: str | None = None
     args: dict[str, Any] = field(default_factory=dict)
+    has_tp_plan: bool | None = None  # None: only the built model can tell
+    # Where `name` is looked up, for the options that are adapters.
+    library: Annotated[str | None, OneOf("hf", "timm", "torchbench")] = None
+    pretrained: bool = False
+    checkout: str | None = None
 
     @property
     def is_custom(self) -> bool:
         return self.builder == CUSTOM_BUILDER
 
     @property
+    def is_built_in(self) -> bool:
+        return not self.is_custom and self.library is None
+
+    @property
     def preset(self) -> Size:
         return self.sizes.get(self.size, Size())
 
 
+POWERSGD_PLAIN_STEPS = 2  # it has to wait until DDP has rebuilt its buckets
+ONE_STAGE_SCHEDULES = ("gpipe", "1f1b")
+SCHEDULES = (*ONE_STAGE_SCHEDULES, "interleaved_1f1b", "looped_bfs", "zero_bubble", "zero_bubble_v")
+
+
 @dataclass(frozen=True)
 class Parallelism:
+    """A mesh of pp x data x tp ranks. The data axis takes the ranks that the others leave."""
+
     name: str = "ddp"
-    data: Annotated[str, OneOf("none", "ddp", "fsdp")] = "ddp"
+    data: Annotated[str, OneOf("none", "ddp", "zero1", "fsdp", "fsdp1", "simple_fsdp")] = "ddp"
+    replicate: Count = 1
+    tp: CountOrAuto = 1
+    pp: CountOrAuto = 1
+    checkpointing: Annotated[int | str | bool, EveryNth()] = 0
+
     bucket_cap_mb: Annotated[float | None, Real()] = 25.0
     bucket_views: bool = True
+    static_graph: bool = False
     find_unused_parameters: bool = False
+    comm_hook: Annotated[str, OneOf("none", "fp16", "bf16", "powersgd")] = "none"
+    powersgd_rank: Count = 4
+    comms: bool = True
+
+    wrap: Annotated[str, OneOf("blocks", "root")] = "blocks"
     reshard_after_forward: bool = True
     param_dtype: OptionalDtype = None
     reduce_dtype: OptionalDtype = None
 
+    sequence_parallel: bool = False
+    loss_parallel: bool = False
+
+    schedule: Annotated[str, OneOf(*SCHEDULES)] = "1f1b"
+    stages_per_rank: OptionalCount = None
+    split: Annotated[str, OneOf("time", "memory", "layers")] = "time"
+    split_points: list[str] = field(default_factory=list)
+
+    @property
+    def uses_ddp(self) -> bool:
+        return self.data in ("ddp", "zero1")
+
     @property
     def shards_parameters(self) -> bool:
-        return self.data == "fsdp"
+        return self.data in ("fsdp", "fsdp1", "simple_fsdp")
+
+    @property
+    def gathers_in_hooks(self) -> bool:
+        """Such hooks cannot be compiled, and break a graph at every block."""
+        return self.data in ("fsdp", "fsdp1")
 
 
 @dataclass(frozen=True)
@@ -108,7 +153,7 @@ class Train:
     batch_size: OptionalCount = None
     global_batch_size: OptionalCount = None
     seq_len: OptionalCount = None
-    microbatches: Count = 1
+    microbatches: OptionalCount = None
     steps: OptionalCount = None
     duration_s: Seconds = 3.0
     warmup: Annotated[int, Whole(0)] = 5
@@ -120,6 +165,7 @@ class Train:
     fused_optimizer: bool = True
     lr: Annotated[float, Real(zero=True)] = 1e-4
     clip_norm: Annotated[float | None, Real()] = None
+    allreduce_input: bool = False
     seed: Annotated[int, Whole(0)] = 0
     log_every: Annotated[int | None, Whole(0)] = None
 
@@ -132,9 +178,10 @@ class Job:
     profiler: Profiler = field(default_factory=Profiler)
     cluster: Cluster = field(default_factory=Cluster)
     train: Train = field(default_factory=Train)
-    world_size: Annotated[int | str, Whole(1, 2**20, auto=True)] = "auto"
+    world_size: CountOrAuto = "auto"
     device: Annotated[str, OneOf("auto", "cpu", "cuda", "xpu")] = "auto"
     repeats: Annotated[int, Whole(1, 1000)] = 3
+    verify: bool = False
     verbose: bool = False
     env: dict[str, Any] = field(default_factory=dict)
 
@@ -146,7 +193,23 @@ class Job:
 
     @property
     def data_parallel_ranks(self) -> int:
-        return self.ranks
+        return self.ranks // (self.tensor_ranks * self.pipeline_ranks)
+
+    @property
+    def tensor_ranks(self) -> int:
+        return _filled(self.parallelism.tp)
+
+    @property
+    def pipeline_ranks(self) -> int:
+        return _filled(self.parallelism.pp)
+
+    @property
+    def stages(self) -> int:
+        return self.pipeline_ranks * (self.parallelism.stages_per_rank or 1)
+
+    @property
+    def microbatches(self) -> int:
+        return _filled(self.train.microbatches)
 
     @property
     def batch_size(self) -> int:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
 import msgspec
@@ -22,6 +23,7 @@ _RANK_VARIABLES = {
     "TORCHINDUCTOR_CACHE_DIR",  # each job gets an empty one, so that its cold time is cold
     "TRITON_CACHE_DIR",
 }
+_EXAMPLE_NAMES = {"hf": "openai-community/gpt2", "timm": "resnet18", "torchbench": "BERT_pytorch"}
 
 
 def validate(config: dict[str, Any]) -> Job:
@@ -89,11 +91,34 @@ def _checked_model(model: Model) -> Model:
         if "batch_size" in model.args:
             raise ConfigError("model.args.batch_size is set for you: use train.batch_size.")
         changes["factory"] = checked_reference("model.factory", model.factory)
+    elif model.library:
+        changes |= _checked_library_model(model)
     else:
         changes["builder"] = checked_reference("model.builder", model.builder)
         for name, value in changes["args"].items():
             _check_model_argument(model, name, value)
     return updated(model, changes)
+
+
+def _checked_library_model(model: Model) -> dict[str, Any]:
+    if not model.name.strip():
+        example = _EXAMPLE_NAMES[str(model.library)]
+        raise ConfigError(f"model={model.library} needs a name, as in model.name={example}.")
+    if model.pretrained and model.library == "hf" and model.size == "tiny":
+        raise ConfigError("model.pretrained=true does not fit model.size=tiny: use full.")
+    if model.library != "torchbench":
+        return {}
+    checkout = Path(model.checkout or ".").expanduser().absolute()
+    if not (checkout / "torchbenchmark/models").is_dir():
+        raise ConfigError(
+            f"model.checkout: {checkout} is no clone of github.com/pytorch/benchmark. Give the "
+            "path of one; the PyPI packages called torchbench are unrelated."
+        )
+    known = [file.parent.name for file in checkout.glob("torchbenchmark/models/*/__init__.py")]
+    name = OneOf(*sorted(known)).check("model.name", model.name)
+    if model.args:
+        raise ConfigError("model=torchbench takes no model.args: remove them.")
+    return {"checkout": str(checkout), "name": name}
 
 
 def _check_model_argument(model: Model, name: str, value: Any) -> None:
@@ -109,6 +134,9 @@ def _check_model_argument(model: Model, name: str, value: Any) -> None:
         Real(zero=True).check(key, value)
         if name.endswith(("dropout", "_prob", "pdrop", "dropout_rate")):
             Real(zero=True, high=1).check(key, value)
+    elif kind is list and isinstance(value, list):
+        for item in value or [0]:
+            Whole(1).check(key, item)
     if type(value) is not kind and kind is not float:
         raise ConfigError(f"{key}={spell(value)}: use a value like {spell(defaults[name])}.")
 

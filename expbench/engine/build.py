@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,17 +12,20 @@ from expbench.config.references import load_reference
 from expbench.config.schema import Job, Train
 from expbench.engine import precision
 from expbench.engine.compile import Compilation
-from expbench.engine.optimizer import build_optimizer
+from expbench.engine.optimizer import build_parallel_optimizer
 from expbench.engine.step import TrainStep
-from expbench.models.batches import rank_microbatches, replica_seed
+from expbench.models.batches import Batch, rank_microbatches, replica_seed
 from expbench.models.blocks import block_names
+from expbench.models.nested import tensors_in
 from expbench.models.workload import Workload, WorkloadError
-from expbench.parallel.apply import parallelize
+from expbench.parallel.apply import Parallelizer
+from expbench.parallel.fsdp import mixed_dtypes
 from expbench.parallel.mesh import Mesh
+from expbench.results.schema import PipelinePlan
 
 
 def build_workload(job: Job) -> Workload:
-    _seed(job.train.seed)  # every rank builds the same weights
+    seed_all(job.train.seed)  # every rank builds the same weights
     workload: Workload = load_reference(job.model.builder)(job)
     if not any(parameter.requires_grad for parameter in workload.module.parameters()):
         raise WorkloadError("The model has no parameter that requires a gradient: nothing trains.")
@@ -33,36 +37,58 @@ def build_workload(job: Job) -> Workload:
 
 
 def build_step(
-    workload: Workload, job: Job, mesh: Mesh, compilation: Compilation
+    workload: Workload, job: Job, mesh: Mesh, compilation: Compilation, plan: PipelinePlan | None
 ) -> tuple[TrainStep, list[str]]:
     """The step, and warnings about settings that this workload leaves without effect."""
-    blocks = [workload.module.get_submodule(name) for name in block_names(workload)]
-    compilation.apply(workload.module, blocks)
-    model = parallelize(workload, blocks, job, mesh)
+    blocks, batches = (
+        block_names(workload),
+        placed_batches(workload, job, mesh.replica, mesh.device),
+    )
+    if job.parallelism.shards_parameters and (dtype := mixed_dtypes(job.parallelism)[0]):
+        batches = [Batch(precision.place(x, mesh.device, dtype), y) for x, y in batches]
     if isinstance(workload.loss, nn.Module):
         workload.loss.to(mesh.device)
-    parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
+    scaler = precision.gradient_scaler(job, workload.module, mesh.device)
 
-    _seed(replica_seed(job, mesh.replica))  # dropout differs between replicas, as the data does
-    batches = rank_microbatches(workload, job, mesh.replica)
-    dtype = precision.storage_dtype(job)
+    parallelizer = Parallelizer(workload, blocks, job, mesh, compilation.apply)
+    if mesh.pipeline is None:
+        model = parallelizer.whole_model()
+    else:
+        model = parallelizer.pipeline(batches, partial(precision.autocast, job), plan)
+    parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
+    seed_all(replica_seed(job, mesh.replica))  # dropout differs between replicas, as the data does
+
+    inputs = tensors_in([batch.inputs for batch in batches]) if job.train.allreduce_input else []
     step = TrainStep(
         job=job,
         workload=workload,
         model=model,
         parameters=parameters,
-        microbatches=[precision.place(batch, mesh.device, dtype) for batch in batches],
-        optimizer=build_optimizer(workload, parameters, job.train),
-        scaler=precision.gradient_scaler(job, model.module),
+        microbatches=batches,
+        optimizer=build_parallel_optimizer(workload, parameters, job, mesh),
+        scaler=scaler,
+        input_copy=torch.cat([tensor.detach().flatten() for tensor in inputs]) if inputs else None,
     )
-    return step, list(_warnings(workload, blocks, job))
+    return step, [*workload.caveats, *_warnings(workload, blocks, job)]
 
 
-def _warnings(workload: Workload, blocks: list[nn.Module], job: Job) -> Iterator[str]:
-    if not blocks and job.parallelism.shards_parameters:
+def placed_batches(workload: Workload, job: Job, replica: int, device: torch.device) -> list[Batch]:
+    seed_all(replica_seed(job, replica))  # for a batch function that leaves its generator unused
+    batches = rank_microbatches(workload, job, replica)
+    return [precision.place(batch, device, precision.storage_dtype(job)) for batch in batches]
+
+
+def _warnings(workload: Workload, blocks: list[str], job: Job) -> Iterator[str]:
+    options = job.parallelism
+    if not blocks and options.gathers_in_hooks and options.wrap == "blocks":
         yield (
             "No repeated blocks were found, so FSDP gathers the whole model at once and saves "
             "little memory. Name them in Workload.blocks."
+        )
+    if not blocks and options.checkpointing:
+        yield (
+            "parallelism.checkpointing has no effect: no repeated blocks were found. "
+            "Name them in Workload.blocks."
         )
     if not workload.module.training:
         yield "The model is in eval mode and was measured so. Call .train() if that is not meant."
@@ -79,7 +105,7 @@ def _cast(model: nn.Module, dtype: torch.dtype) -> None:
             tensor.data = tensor.data.to(dtype)
 
 
-def _seed(seed: int) -> None:
+def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
     torch.manual_seed(seed)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from expbench.parallel.mesh import synchronize
+
 
 @dataclass(frozen=True)
 class StepTime:
@@ -50,8 +52,3 @@ class Stopwatch:
         event = torch.Event(self._device, enable_timing=True)
         event.record()
         return event
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)

@@ -35,12 +35,14 @@ class Compilation:
         if options.backend is None:
             return
         units = blocks if options.scope == "blocks" else [model]
-        if options.scope == "model" and self._job.parallelism.shards_parameters:
+        if options.scope == "model" and self._job.parallelism.gathers_in_hooks:
             # After the graph breaks at FSDP's hooks, dynamo does not enter torch.nn's own layers.
             units = [*blocks, model]
         internals.configure_dynamo(options.optimize_ddp, len(units), self._job.verbose)
         if options.backend == "inductor":
             internals.keep_headers_in_compile_cache()
+            if self._job.parallelism.data == "simple_fsdp":
+                internals.bucket_and_schedule_collectives(self._job.parallelism.bucket_cap_mb)
         for unit in units:
             # Only forward, so that the hooks of DDP and FSDP stay outside the graph rather than
             # break it, and parameters keep their names.

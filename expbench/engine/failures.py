@@ -7,8 +7,9 @@ import traceback
 from collections.abc import Mapping
 from pathlib import Path
 
+from expbench.config.errors import ConfigError, Conflict
 from expbench.results.directory import RunDirectory
-from expbench.results.samples import LIVE_PREFIX, Failure
+from expbench.results.samples import LIVE_PREFIX, Failure, Launch
 from expbench.results.schema import Error, Status
 
 _MAX_MESSAGE = 2000
@@ -22,12 +23,17 @@ _TIMED_OUT = ("timed out waiting", "collective operation timeout", "application 
 
 
 def describe_exception(error: BaseException, rank: int) -> Failure:
+    while error.__cause__ and "failed to run" in str(error):  # as a pipeline stage wraps it
+        error = error.__cause__
     at, text, kind = time.time(), str(error).strip(), type(error).__name__
-    message = (text if kind == "WorkloadError" else f"{kind}: {text}")[:_MAX_MESSAGE]
+    is_ours = kind == "WorkloadError" or isinstance(error, ConfigError)
+    message = (text if is_ours else f"{kind}: {text}")[:_MAX_MESSAGE]
     frames = traceback.extract_tb(error.__traceback__)
     if own := [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]:
         message += f"\n  at {own[-1].filename}:{own[-1].lineno}, in {own[-1].name}: {own[-1].line}"
     status = "oom" if kind in ("MemoryError", "OutOfMemoryError") else _status(text)
+    if isinstance(error, Conflict):  # one that only the built model could show
+        return Failure("skipped", Error(None, message), at)
     if "find_unused_parameters" in text:
         message = (
             "Some parameters got no gradient, which DDP does not expect: "
@@ -36,7 +42,9 @@ def describe_exception(error: BaseException, rank: int) -> Failure:
     return Failure(status, Error(rank, message + _MENDS.get(status, "")), at)
 
 
-def first_failure(directory: RunDirectory, launch: int, exit_codes: Mapping[int, int]) -> Failure:
+def first_failure(
+    directory: RunDirectory, launch: Launch, exit_codes: Mapping[int, int]
+) -> Failure:
     """Of the ranks that ended by themselves, the one whose end made the others fail.
 
     A rank records its exception before its connections close, so the earliest record is the cause.

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode, conv_flop_count
 
+from expbench.engine.build import placed_batches
 from expbench.engine.step import TrainStep
 from expbench.models.nested import map_tensors
 from expbench.models.workload import call
@@ -23,7 +24,7 @@ from expbench.models.workload import call
 
 @dataclass(frozen=True)
 class Count:
-    flops: int  # of this rank's batch
+    flops: int  # of one data-parallel rank's batch
     uses_attention: bool
 
 
@@ -55,7 +56,8 @@ def _count(skeleton: nn.Module, step: TrainStep, device: torch.device) -> Count:
         return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
 
     model = _copy(skeleton, move, move)
-    inputs, targets = map_tensors(move, step.microbatches[0])
+    batch = placed_batches(step.workload, step.job, 0, torch.device("cpu"))[0]
+    inputs, targets = map_tensors(move, batch)
     spy = _AttentionSpy()
     counter = FlopCounterMode(
         display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}

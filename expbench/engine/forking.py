@@ -10,7 +10,7 @@ from contextlib import suppress
 from expbench.config.schema import Job
 
 _CANARY_TIMEOUT_S = 60
-_RANK_MODULES = ("expbench.engine.measure", "expbench.engine.environment")
+_RANK_MODULES = tuple(f"expbench.engine.{name}" for name in ("measure", "verify", "environment"))
 
 
 class Forker:

@@ -3,14 +3,20 @@
 import logging
 import os
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch._dynamo
+import torch.distributed as dist
+from torch import Tensor
 from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 from torch._dynamo.utils import calculate_time_spent, counters, graph_break_reasons
+
+from expbench.parallel.parameters import local_part
 
 
 def configure_dynamo(optimize_ddp: bool, compiled_units: int, verbose: bool) -> None:
@@ -72,6 +78,39 @@ def gave_up_recompiling() -> bool:
 
 def skipped_cuda_graphs() -> bool:
     return counters["inductor"]["cudagraph_skips"] > 0
+
+
+def bucket_and_schedule_collectives(bucket_mb: float | None) -> None:
+    from torch._inductor import config
+
+    config.bucket_all_gathers_fx = config.bucket_reduce_scatters_fx = "all"
+    config.reorder_for_compute_comm_overlap = True
+    config.reorder_for_compute_comm_overlap_passes = ["sink_waits", "raise_comms"]
+    if bucket_mb:
+        size: Any = partial(_constant, bucket_mb)  # not a lambda, which the cache cannot pickle
+        config.bucket_all_gathers_fx_bucket_size_determinator = size
+        config.bucket_reduce_scatters_fx_bucket_size_determinator = size
+
+
+def _constant(value: float, _: int) -> float:
+    return value
+
+
+class AgreeingScaler(torch.amp.GradScaler):
+    """For ranks that hold different gradients: an overflow on any makes all skip the update."""
+
+    def _unscale_grads_(
+        self, optimizer: Any, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
+    ) -> dict[torch.device, Tensor]:
+        by_dtype = defaultdict(list)
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_dtype[parameter.grad.dtype].append(local_part(parameter.grad))
+        for gradients in by_dtype.values():
+            torch._amp_foreach_non_finite_check_and_unscale_(gradients, found_inf, inv_scale)
+        dist.all_reduce(found_inf, dist.ReduceOp.MAX)
+        return {found_inf.device: found_inf}
 
 
 class Allocation(NamedTuple):

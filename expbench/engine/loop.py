@@ -17,7 +17,7 @@ from expbench.results.samples import LIVE_PREFIX
 
 MIN_STEPS = 5
 MAX_STEPS = 10_000  # of a count that we choose; more would only bloat the results
-_MAX_SCALER_RETRIES = 24  # each halves the loss scale, which starts at 2^16
+MAX_SCALER_RETRIES = 24  # each halves the loss scale, which starts at 2^16
 _LOG_INTERVAL_MS = 1000
 _LOG_EVERY_WITHOUT_WARM_UP = 10
 
@@ -25,7 +25,7 @@ _LOG_EVERY_WITHOUT_WARM_UP = 10
 @dataclass(frozen=True)
 class Sample:
     time: StepTime
-    loss: float
+    loss: float | None  # only a pipeline's last stage has one
     update_skipped: bool
 
 
@@ -34,13 +34,14 @@ def run_step(step: TrainStep, device: torch.device) -> Sample:
     stopwatch = Stopwatch(device)
     losses = step(stopwatch.phase)
     time = stopwatch.stop()
-    return Sample(time, fmean(loss.item() for loss in losses), step.scaler.get_scale() < scale)
+    loss = fmean(loss.item() for loss in losses) if losses else None
+    return Sample(time, loss, step.scaler.get_scale() < scale)
 
 
 def warm_up(step: TrainStep, device: torch.device) -> list[Sample]:
     """A step that the gradient scaler skips changes no weight, so it is run again."""
     samples: list[Sample] = []
-    retries = _MAX_SCALER_RETRIES
+    retries = MAX_SCALER_RETRIES
     while len(samples) < step.job.train.warmup:
         sample = run_step(step, device)
         if sample.update_skipped and retries:
@@ -100,16 +101,19 @@ def _log_live_line(
     memory_name, memory_bytes = current_memory(device)
     wall_ms = median(sample.time.wall_ms for sample in recent)
     device_ms = median(sample.time.device_ms or 0 for sample in recent)
-    mine = torch.tensor([recent[-1].loss, memory_bytes, wall_ms, device_ms], device=device)
+    loss = recent[-1].loss
+    figures = [loss is not None, loss or 0, memory_bytes, wall_ms, device_ms]
+    mine = torch.tensor(figures, device=device)
     ranks = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
     dist.all_gather(ranks, mine)
     if dist.get_rank() == 0:
         table = torch.stack(ranks)
-        max_loss, memory_bytes, wall_ms, device_ms = table.amax(0).tolist()
+        losses = table[table[:, 0] == 1, 1]
+        memory_bytes, wall_ms, device_ms = table[:, 2:].amax(0).tolist()
         on_device = f", device {device_ms:.2f} ms" if device.type != "cpu" else ""
         print(
-            f"{LIVE_PREFIX}step {done}/{steps or '?'}: loss mean {table[:, 0].mean():.4f} "
-            f"max {max_loss:.4f}, memory {memory_bytes / 2**20:,.0f} MiB {memory_name}, "
+            f"{LIVE_PREFIX}step {done}/{steps or '?'}: loss mean {losses.mean():.4f} "
+            f"max {losses.max():.4f}, memory {memory_bytes / 2**20:,.0f} MiB {memory_name}, "
             f"wall {wall_ms:.2f} ms{on_device}",
             flush=True,
         )

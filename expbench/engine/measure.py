@@ -30,13 +30,13 @@ def measure(
     mesh, compilation = build_mesh(job, device), Compilation(job)
     workload = build_workload(job)
     # What cannot differ between launches is taken in the first.
-    flop_counter = FlopCounter(workload.module) if request.index == 0 else None
+    flop_counter = FlopCounter(workload.module) if request.launch == dist.get_rank() == 0 else None
     facts = ModelFacts(
         parameters=sum(parameter.numel() for parameter in workload.module.parameters()),
         tokens_per_sample=workload.tokens_per_sample,
         compute_dtype=precision.compute_dtype(job, workload.module),
     )
-    step, warnings = build_step(workload, job, mesh, compilation)
+    step, warnings = build_step(workload, job, mesh, compilation, request.pipeline)
     facts.input_shapes = [list(tensor.shape) for tensor in tensors_in(step.microbatches[0].inputs)]
     if job.verbose:
         print(step.model.module)
@@ -44,9 +44,9 @@ def measure(
     precision.set_tf32(job)
     with precision.attention_backend(job):
         record = _time(step, mesh, compilation, request.steps, facts)
-        if request.index == 0 and device.type == "cpu":
+        if request.launch == 0 and device.type == "cpu":
             record.memory.peak_bytes = memory.cpu_peak_bytes(step, device)
-        if request.index == 0 and job.profiler.trace:
+        if request.launch == 0 and job.profiler.trace:
             record_trace(step, device, directory)
     record.warnings = [*warnings, *compilation.warnings()]
     if flop_counter:
@@ -70,18 +70,21 @@ def _time(
     if on_accelerator and not job.compiler.uses_cuda_graphs:
         torch.accelerator.reset_peak_memory_stats(device)
 
+    pipeline = step.model.pipeline
+    groups = mesh.groups() + (pipeline.ties.groups() if pipeline else [])
     dist.barrier()
     if warm:  # otherwise the first timed step still has to start up and compile
-        _set_timeout(mesh, job.cluster.step_timeout_s)
+        _set_timeout(groups, job.cluster.step_timeout_s)
     started_at = time.time()
     timed = loop.timed_steps(step, device, steps, log_every)
-    _set_timeout(mesh, job.cluster.startup_timeout_s)
+    _set_timeout(groups, job.cluster.startup_timeout_s)
 
     usage = MemoryRecord(after_build_bytes, memory.peak_rss_bytes())
     if on_accelerator:
         usage.peak_bytes = torch.accelerator.max_memory_allocated(device)
         usage.reserved_bytes = torch.accelerator.max_memory_reserved(device)
     times = [sample.time for sample in timed]
+    losses = [sample.loss for sample in (*warm, *timed) if sample.loss is not None]
     return RankRecord(
         rank=dist.get_rank(),
         pid=os.getpid(),
@@ -89,13 +92,14 @@ def _time(
         step_ms=[time.wall_ms for time in times],
         device_ms=[time.device_ms for time in times if time.device_ms is not None] or None,
         phases_ms={name: [time.phases_ms[name] for time in times] for name in times[0].phases_ms},
-        losses=[s.loss if math.isfinite(s.loss) else None for s in (*warm, *timed)],
+        losses=[loss if math.isfinite(loss) else None for loss in losses],
         log_every=log_every,
         skipped_updates=sum(sample.update_skipped for sample in timed),
         model=facts,
         memory=usage,
         compile=compilation.record(),
         bucket_bytes=bucket_bytes(step.model.module),
+        pipeline=pipeline.plan if pipeline else None,
     )
 
 
@@ -118,7 +122,7 @@ def _count_flops(
         )
 
 
-def _set_timeout(mesh: Mesh, seconds: float) -> None:
-    for group in mesh.groups():
+def _set_timeout(groups: list[dist.ProcessGroup], seconds: float) -> None:
+    for group in groups:
         with suppress(RuntimeError):  # XCCL cannot change its timeout
             group.set_timeout(timedelta(seconds=seconds))

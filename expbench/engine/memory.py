@@ -13,10 +13,11 @@ from itertools import accumulate
 import torch
 
 from expbench.engine.internals import Allocation, cpu_allocations
+from expbench.engine.optimizer import optimizer_state
 from expbench.engine.step import TrainStep
 from expbench.models.nested import tensors_in
 from expbench.parallel.ddp import bucket_bytes
-from expbench.parallel.materialize import local_part
+from expbench.parallel.parameters import local_part
 
 
 def peak_rss_bytes() -> int:
@@ -39,7 +40,9 @@ def resident_bytes(step: TrainStep, device: torch.device) -> int:
         step.parameters,
         step.microbatches,
         [vars(module) for module in step.model.module.modules()],
-        list(step.optimizer.state.values()) if step.optimizer else [],
+        optimizer_state(step.optimizer),
+        step.model.hidden_state(),
+        step.input_copy,
     ]
     parts = (local_part(tensor) for tensor in tensors_in(held) if tensor.layout == torch.strided)
     storages = (part.untyped_storage() for part in parts if not part.is_meta)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from expbench.config.schema import Job
-from expbench.models.batches import Batch
+from expbench.engine.internals import AgreeingScaler
 from expbench.models.nested import map_tensors
 from expbench.parallel.dtypes import DTYPES
 
@@ -47,7 +47,7 @@ def compute_dtype(job: Job, model: nn.Module) -> str:
     return "tf32" if name == "fp32" and job.train.tf32 and job.device != "cpu" else name
 
 
-def gradient_scaler(job: Job, model: nn.Module) -> torch.amp.GradScaler:
+def gradient_scaler(job: Job, model: nn.Module, device: torch.device) -> torch.amp.GradScaler:
     """On when fp16 arithmetic feeds fp32 weights; it cannot unscale fp16 gradients."""
     enabled = (
         job.train.mode == "full"
@@ -55,15 +55,18 @@ def gradient_scaler(job: Job, model: nn.Module) -> torch.amp.GradScaler:
         and compute_dtype(job, model) == "fp16"
         and all(parameter.dtype != torch.float16 for parameter in model.parameters())
     )
-    return torch.amp.GradScaler(job.device, enabled=enabled)
+    is_spread = job.parallelism.shards_parameters or job.data_parallel_ranks < job.ranks
+    scaler = (AgreeingScaler if is_spread else torch.amp.GradScaler)(job.device, enabled=enabled)
+    scaler.scale(torch.zeros((), device=device))  # starts it, on stages that never see a loss too
+    return scaler
 
 
-def place(batch: Batch, device: torch.device, dtype: torch.dtype | None) -> Batch:
+def place(nested: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     def move(tensor: Tensor) -> Tensor:
         moved = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
         return moved.requires_grad_(tensor.requires_grad)
 
-    return map_tensors(move, batch)
+    return map_tensors(move, nested)
 
 
 def set_tf32(job: Job) -> None:

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
-from expbench.engine.clock import synchronize
 from expbench.engine.step import TrainStep
+from expbench.parallel.mesh import synchronize
 from expbench.results.directory import RunDirectory, replacing
 
 

@@ -43,13 +43,14 @@ def main(request: LaunchRequest, seat: Seat) -> NoReturn:
     status = 1
     try:
         _detach(seat.runner_pid, directory.log_file(seat.rank))
-        print(f"Launch {request.index + 1}, rank {seat.rank}, process {os.getpid()}")
+        name = "Verification" if request.launch == "verify" else f"Launch {request.launch + 1}"
+        print(f"{name}, rank {seat.rank}, process {os.getpid()}")
         _run(request, seat, directory)
         status = 0
     except BaseException as error:
         failure = describe_exception(error, seat.rank)
         traceback.print_exc()
-        write_json(directory.failure_file(request.index, seat.rank), failure)
+        write_json(directory.failure_file(request.launch, seat.rank), failure)
     finally:
         with suppress(OSError, ValueError):
             sys.stdout.flush()
@@ -64,14 +65,19 @@ def _run(request: LaunchRequest, seat: Seat, directory: RunDirectory) -> None:
     from expbench.engine.environment import describe_environment
     from expbench.engine.internals import use_compile_cache
     from expbench.engine.measure import measure
+    from expbench.engine.verify import verify
 
     job = directory.read_job()
     use_compile_cache(seat.compile_cache)
     device = _join(job, seat)
-    if seat.rank == 0 and request.index == 0:
+    if seat.rank == 0 and request.launch in (0, "verify"):
         write_json(directory.environment_file, describe_environment(job, device, seat.start_method))
-    record = measure(job, request, directory, device)
-    write_json(directory.record_file(request.index, seat.rank), record)
+    record = (
+        verify(job, device)
+        if request.launch == "verify"
+        else measure(job, request, directory, device)
+    )
+    write_json(directory.record_file(request.launch, seat.rank), record)
     # Nobody leaves while a peer still needs them. Whoever is first out closes its connections on
     # the rest, whose records are safe by then.
     with suppress(RuntimeError):

@@ -27,7 +27,7 @@ from expbench.engine import rank
 from expbench.engine.failures import first_failure
 from expbench.engine.forking import Forker
 from expbench.results.directory import RunDirectory
-from expbench.results.samples import Failure, LaunchRequest
+from expbench.results.samples import Failure, Launch, LaunchRequest
 
 _LOOPBACK = "127.0.0.1"
 # After a failure, for a rank that is the true cause but was slower to die than its peers.
@@ -66,16 +66,16 @@ class Runner:
                     )
                     ranks.append(context.Process(target=rank.main, args=(request, seat)))
                     ranks[-1].start()
-            failed = self._watch(ranks, directory, request.index)
+            failed = self._watch(ranks, directory, request.launch)
         finally:
             _end(ranks)
 
-        if failed or request.index == job.repeats - 1:
+        if failed or request.launch in ("verify", job.repeats - 1):  # launch 0 must start cold
             shutil.rmtree(cache, ignore_errors=True)
-        return first_failure(directory, request.index, failed) if failed else None
+        return first_failure(directory, request.launch, failed) if failed else None
 
     def _watch(
-        self, ranks: Sequence[BaseProcess], directory: RunDirectory, launch: int
+        self, ranks: Sequence[BaseProcess], directory: RunDirectory, launch: Launch
     ) -> dict[int, int]:
         """Waits for the launch to end, and returns the exit codes of the ranks that failed."""
         deadline = None

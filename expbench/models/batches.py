@@ -22,9 +22,10 @@ class GlobalBatch:
     """A `Workload.batch` whose samples are given, and shared out among the ranks."""
 
     inputs: Any
+    targets: Any = None
 
     def __call__(self, size: int, generator: torch.Generator) -> Batch:
-        return Batch(self.inputs, None)
+        return Batch(self.inputs, self.targets)
 
 
 def rank_microbatches(workload: Workload, job: Job, replica: int) -> list[Batch]:
@@ -49,7 +50,7 @@ def rank_microbatches(workload: Workload, job: Job, replica: int) -> list[Batch]
         )
     first, size = (
         replica * job.batch_size if shared else 0,
-        job.batch_size // job.train.microbatches,
+        job.batch_size // job.microbatches,
     )
     starts = range(first, first + job.batch_size, size)
     return [_rows(batch, rows, slice(start, start + size)) for start in starts]

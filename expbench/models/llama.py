@@ -13,6 +13,20 @@ ROPE_BASE = 500_000.0
 NORM_EPS = 1e-5
 INIT_STD = 0.02
 
+TP_PLAN = {
+    "embedding": "embedding_rowwise",
+    "layers.*.attention": "shared_input",
+    "layers.*.attention.query": "colwise",
+    "layers.*.attention.key": "colwise",
+    "layers.*.attention.value": "colwise",
+    "layers.*.attention.out": "rowwise",
+    "layers.*.ffn": "shared_input",
+    "layers.*.ffn.gate": "colwise",
+    "layers.*.ffn.up": "colwise",
+    "layers.*.ffn.down": "rowwise",
+    "head": "head",
+}
+
 
 def build(job: Job) -> Workload:
     with torch.device("meta"):
@@ -22,7 +36,9 @@ def build(job: Job) -> Workload:
         tokens = random_tokens(job.model.args["vocab_size"], size, job.seq_len + 1, generator)
         return tokens[:, :-1], tokens[:, 1:]
 
-    return Workload(model, batch, token_loss, init_weights, tokens_per_sample=job.seq_len)
+    return Workload(
+        model, batch, token_loss, init_weights, tp_plan=TP_PLAN, tokens_per_sample=job.seq_len
+    )
 
 
 class Llama(nn.Module):

@@ -1,13 +1,15 @@
 """A model together with what it takes to train it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from expbench.models.nested import tensors_in
+
+MakeBatch = Callable[[int, torch.Generator], tuple[Any, Any]]
 
 
 class WorkloadError(Exception):
@@ -27,21 +29,23 @@ class Workload:
         optimizer: Makes an optimizer from the parameters, in place of `train.optimizer`.
         blocks: What to shard, compile and checkpoint as units: modules, their names or their
             classes. By default the repeated ones.
-        tp_plan: How to split tensors: a parallel style for each pattern of module names.
+        tp_plan: How to split tensors: a style, or its name, for each pattern of module names.
         tokens_per_sample: For tokens per second.
+        caveats: Sentences to show among the result's warnings.
     """
 
     module: nn.Module
-    batch: Callable[[int, torch.Generator], tuple[Any, Any]]
+    batch: MakeBatch
     loss: Callable[[Any, Any], Tensor] | None = None
     init_weights: Callable[[Any], object] | None = None
     optimizer: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer] | None = None
     blocks: Iterable[nn.Module | str | type[nn.Module]] | None = None
     tp_plan: Mapping[str, Any] | None = None
     tokens_per_sample: int | None = None
+    caveats: list[str] = field(default_factory=list)
 
     def loss_of(self, output: Any, targets: Any) -> Tensor:
-        loss = self.loss(output, targets) if self.loss else _default_loss(output)
+        loss = self.loss(output, targets) if self.loss else default_loss(output)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise WorkloadError(f"The loss must be a scalar tensor, not {found}: take its mean.")
@@ -54,7 +58,7 @@ def call(module: Callable[..., Any], inputs: Any) -> Any:
     return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
 
 
-def _default_loss(output: Any) -> Any:
+def default_loss(output: Any) -> Any:
     if isinstance(output, Tensor) and output.ndim == 0:
         return output
     named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)

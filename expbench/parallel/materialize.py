@@ -1,6 +1,7 @@
 """Giving a model its memory and weights, after it has been sharded if it was built on meta."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -9,41 +10,82 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from expbench.models.workload import WorkloadError
+from expbench.models.workload import Workload, WorkloadError
+from expbench.parallel.parameters import call_with, local_part
 
 _UNSET_BYTE = 0xA5  # integers and booleans have no NaN
 
 
-def materialize(
-    model: nn.Module,
-    init_weights: Callable[[nn.Module], object] | None,
+def materialize(workload: Workload, device: torch.device, seed: int) -> None:
+    model = workload.module
+    if empty := _allocate(model, device):
+        _initialise(workload, seed)
+        _check_filled(model, empty)
+
+
+def materialize_parts(
+    workload: Workload,
+    parts: Sequence[nn.Module],
+    aliases: Sequence[Sequence[str]],
     device: torch.device,
     seed: int,
 ) -> None:
-    named = chain(model.named_parameters(), model.named_buffers())
-    empty = {name: tensor for name, tensor in named if tensor.is_meta}
-    for tensor in empty.values():
-        filled = torch.empty_like(tensor, device=device)
-        _mark_unset(local_part(filled))
-        if isinstance(tensor, nn.Parameter):
-            filled = nn.Parameter(filled, tensor.requires_grad)
-        torch.utils.swap_tensors(tensor, filled)  # in place, so that tied weights stay tied
-    model.to(device)
-    if not empty:
-        return
+    """Fills only the parts of a model that this rank runs, which keep the model's own names.
 
+    The model's initialisation needs the whole model, so that runs with the parts' tensors lent to
+    it, and passes over those that are still on meta.
+    """
+    empty = [_allocate(part, device) for part in parts]
+    if not any(empty):
+        return
+    first_name = {name: names[0] for names in aliases for name in names}
+    copies: dict[str, list[Tensor]] = defaultdict(list)
+    for name, tensor in chain.from_iterable(map(_named_tensors, parts)):
+        copies[first_name.get(name, name)].append(tensor)
+    lent = {
+        name: held[0]
+        for name, _ in _named_tensors(workload.module)
+        if (held := copies.get(first_name.get(name, name)))
+    }
+    call_with(workload.module, lent, lambda: _initialise(workload, seed))
+    for first, *others in copies.values():
+        for other in others:
+            local_part(other).copy_(local_part(first))
+    for part, names in zip(parts, empty, strict=True):
+        _check_filled(part, names)
+
+
+def _allocate(model: nn.Module, device: torch.device) -> list[str]:
+    """Moves the model to the device, and returns the names of the tensors that hold nothing yet."""
+    empty = {name: tensor for name, tensor in _named_tensors(model) if tensor.is_meta}
+    for tensor in empty.values():
+        if tensor.is_meta:  # unless it is tied to one before it
+            filled = torch.empty_like(tensor, device=device)
+            _mark_unset(local_part(filled))
+            if isinstance(tensor, nn.Parameter):
+                filled = nn.Parameter(filled, tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, filled)  # in place, so that tied weights stay tied
+    model.to(device)
+    return list(empty)
+
+
+def _initialise(workload: Workload, seed: int) -> None:
     with torch.no_grad(), _ShardBlindRandomness(seed):
-        (init_weights or _reset_parameters)(model)
-    for name, tensor in chain(model.named_parameters(), model.named_buffers()):
-        if name in empty and _is_unset(local_part(tensor)):
+        (workload.init_weights or _reset_parameters)(workload.module)
+
+
+def _check_filled(model: nn.Module, names: Sequence[str]) -> None:
+    for name, tensor in _named_tensors(model):
+        if name in names and _is_unset(local_part(tensor)):
             raise WorkloadError(
                 f"{name} was built on the meta device and never initialised: fill it in "
                 "Workload.init_weights, or in its module's reset_parameters."
             )
 
 
-def local_part(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
 
 
 def _mark_unset(tensor: Tensor) -> None:

@@ -12,17 +12,41 @@ from expbench.config.schema import Job
 @dataclass(frozen=True)
 class Mesh:
     device: torch.device
-    data: DeviceMesh
+    whole: DeviceMesh
+    data: DeviceMesh  # under HSDP, two axes: replicate and shard
+    tensor: DeviceMesh | None
+    pipeline: DeviceMesh | None
 
     @property
     def replica(self) -> int:
         """Which slice of the global batch is this rank's."""
-        return self.data.get_local_rank()
+        return self.data.mesh.flatten().tolist().index(dist.get_rank())
 
     def groups(self) -> list[dist.ProcessGroup]:
         assert dist.group.WORLD is not None
-        return [dist.group.WORLD, *self.data.get_all_groups()]
+        return [dist.group.WORLD, *self.whole.get_all_groups()]
 
 
 def build_mesh(job: Job, device: torch.device) -> Mesh:
-    return Mesh(device, init_device_mesh(device.type, (job.ranks,), mesh_dim_names=("data",)))
+    replicate = job.parallelism.replicate if job.parallelism.data == "fsdp" else 1
+    # The more an axis communicates, the closer together its ranks are.
+    degrees = {
+        "pipeline": job.pipeline_ranks,
+        "replicate": replicate,
+        "data": job.data_parallel_ranks // replicate,
+        "tensor": job.tensor_ranks,
+    }
+    axes = {name: degree for name, degree in degrees.items() if degree > 1 or name == "data"}
+    whole = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    return Mesh(
+        device,
+        whole,
+        data=whole["replicate", "data"] if "replicate" in axes else whole["data"],
+        tensor=whole["tensor"] if "tensor" in axes else None,
+        pipeline=whole["pipeline"] if "pipeline" in axes else None,
+    )
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)

@@ -12,10 +12,16 @@ from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 from rich.text import Text
 
-from expbench.report.wording import counted, describe_job, figure, varying_keys
+from expbench.report.wording import (
+    counted,
+    describe_job,
+    describe_verification,
+    figure,
+    varying_keys,
+)
 from expbench.results.directory import RunDirectory
-from expbench.results.samples import LIVE_PREFIX
-from expbench.results.schema import FAILURES, Result
+from expbench.results.samples import LIVE_PREFIX, Launch
+from expbench.results.schema import Result
 
 
 class Progress:
@@ -23,7 +29,8 @@ class Progress:
         self._quiet = quiet
         self._jobs: list[Result] = []
         self._keys: list[str] = []
-        self._done = self._total = self._launch = 0
+        self._done = self._total = 0
+        self._launch: Launch = 0
         self._label = self._live_line = ""
         self._log = _LogTail(None)
         self._show_whole_log = False
@@ -58,9 +65,10 @@ class Progress:
             finally:
                 self._live = None
 
-    def launch_started(self, result: Result, directory: RunDirectory) -> None:
-        config, self._launch = result.config, len(result.launches)
-        self._label = f"{self._name(result)}, launch {self._launch + 1}/{config['repeats']}"
+    def launch_started(self, result: Result, directory: RunDirectory, launch: Launch) -> None:
+        config, self._launch = result.config, launch
+        which = "verification" if launch == "verify" else f"launch {launch + 1}/{config['repeats']}"
+        self._label = f"{self._name(result)}, {which}"
         self._live_line = ""
         self._log = _LogTail(directory.log_file(0))
         wants_log = config["verbose"] or config["compiler"]["backend"] == "print"
@@ -79,8 +87,10 @@ class Progress:
 
     def launch_ended(self, result: Result, directory: RunDirectory) -> None:
         self.tick()
-        if result.status in FAILURES and result.error:
-            self._done += result.config["repeats"] - self._launch
+        if result.error:
+            self._done += result.config["repeats"] - (
+                -1 if self._launch == "verify" else self._launch
+            )
             rank = result.error.rank
             where = "" if rank is None else f" on rank {rank}"
             log = "" if rank is None else f"\n  Its log is {directory.log_file(rank)}"
@@ -89,8 +99,11 @@ class Progress:
             return
         self._done += 1
         if not self._live:
-            step_ms = figure(median(result.launches[-1].step_ms))
-            self._say(f"[{self._done}/{self._total}] {self._label}: {step_ms} ms a step")
+            if self._launch == "verify":
+                outcome = describe_verification(result)
+            else:
+                outcome = f"{figure(median(result.launches[-1].step_ms))} ms a step"
+            self._say(f"[{self._done}/{self._total}] {self._label}: {outcome}")
 
     def _name(self, result: Result) -> str:
         if len(self._jobs) == 1:

@@ -11,7 +11,14 @@ from rich.table import Table
 from rich.text import Text
 
 from expbench.analysis.statistics import relative_error
-from expbench.report.wording import counted, figure, size, varying_keys
+from expbench.report.wording import (
+    VERDICTS,
+    counted,
+    describe_verification,
+    figure,
+    size,
+    varying_keys,
+)
 from expbench.results.schema import Result
 
 _UNLIMITED_WIDTH = 10_000  # a file or a pipe has no edge to wrap at
@@ -22,13 +29,19 @@ def _interval(result: Result) -> str:
     return "" if share is None else f"±{share:.1%}"
 
 
+def _percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
+
+
 _COLUMNS: dict[str, Callable[[Result], str]] = {
     "samples/s": lambda r: figure(r.throughput.samples_per_s),
     "tokens/s": lambda r: figure(r.throughput.tokens_per_s),
     "step ms": lambda r: figure(r.step_ms.median if r.step_ms else None),
     "95% CI": _interval,
-    "MFU": lambda r: "" if r.throughput.mfu is None else f"{r.throughput.mfu:.1%}",
+    "MFU": lambda r: _percent(r.throughput.mfu),
     "peak memory": lambda r: size(r.memory.peak_bytes),
+    "bubble": lambda r: _percent(r.pipeline.measured_bubble if r.pipeline else None),
+    "verify": lambda r: VERDICTS[r.verification.passed] if r.verification else "",
     "compile s": lambda r: figure(r.compile.cold_s),
 }
 
@@ -85,6 +98,15 @@ def _details(result: Result) -> Iterator[str]:
     yield "Phases: " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in phases.items())
     steps = counted(len(result.launches[0].step_ms), "timed step")
     yield f"Measured: {counted(len(result.launches), 'launch')} of {steps}"
+    if plan := result.pipeline:
+        yield (
+            f"Pipeline: cut before {', '.join(plan.cuts)}; stages take "
+            f"{', '.join(map(figure, plan.stage_ms))} ms a microbatch; bubble "
+            f"{_percent(plan.predicted_bubble)} predicted, "
+            f"{_percent(plan.measured_bubble)} measured"
+        )
+    if result.verification:
+        yield f"Verification: {describe_verification(result)}"
     if built.graphs is not None:
         warm = f", warm {figure(built.warm_s)} s" if built.warm_s is not None else ""
         yield (

@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from expbench.results.schema import Result
+
+VERDICTS = {True: "passed", False: "failed", None: "lossy"}
 
 
 def varying_keys(results: Sequence[Result]) -> list[str]:
@@ -19,10 +22,30 @@ def describe_job(result: Result) -> str:
     if train["seq_len"] and any(size["cpu"]["seq_len"] for size in model["sizes"].values()):
         shape += f" x {train['seq_len']}"
     return (
-        f"{name}, {config['parallelism']['name']}, {config['compiler']['name']}, "
+        f"{name}, {_parallelism(config)}, {config['compiler']['name']}, "
         f"{train['precision']}, {counted(config['world_size'], config['device'] + ' rank')}, "
         f"batch {shape} per rank"
     )
+
+
+def describe_verification(result: Result) -> str:
+    found = result.verification
+    assert found is not None
+    errors = {
+        "loss": found.max_loss_error,
+        "gradients": found.max_grad_error,
+        "parameters": found.max_parameter_error,
+    }
+    sizes = ", ".join(f"{name} {error:.1e}" for name, error in errors.items() if error is not None)
+    return f"{VERDICTS[found.passed]} (largest errors: {sizes})"
+
+
+def _parallelism(config: dict[str, Any]) -> str:
+    options = config["parallelism"]
+    axes = [f"{axis}={options[axis]}" for axis in ("pp", "tp") if options[axis] != 1]
+    if options["pp"] != 1:
+        axes += [options["schedule"], counted(config["train"]["microbatches"], "microbatch")]
+    return f"{options['name']} ({', '.join(axes)})" if axes else options["name"]
 
 
 def counted(number: int, noun: str) -> str:

@@ -12,7 +12,7 @@ import msgspec
 
 from expbench.config.errors import ConfigError
 from expbench.config.schema import Job
-from expbench.results.samples import Failure, RankRecord
+from expbench.results.samples import Failure, Launch, RankRecord, VerifyRecord
 from expbench.results.schema import SCHEMA_VERSION, Environment, Result
 
 Record = TypeVar("Record")
@@ -44,10 +44,11 @@ class RunDirectory:
     def trace_file(self, rank: int) -> Path:
         return self.path / "traces" / f"rank{rank}.pt.trace.json.gz"
 
-    def record_file(self, launch: int, rank: int) -> Path:
-        return self.path / "samples" / f"launch{launch}" / f"rank{rank}.json"
+    def record_file(self, launch: Launch, rank: int) -> Path:
+        folder = launch if isinstance(launch, str) else f"launch{launch}"
+        return self.path / "samples" / folder / f"rank{rank}.json"
 
-    def failure_file(self, launch: int, rank: int) -> Path:
+    def failure_file(self, launch: Launch, rank: int) -> Path:
         return self.record_file(launch, rank).with_suffix(".failure.json")
 
     def write_job(self, job: Job) -> None:
@@ -75,7 +76,10 @@ class RunDirectory:
         files = (self.record_file(launch, rank) for rank in range(ranks))
         return [msgspec.json.decode(file.read_bytes(), type=RankRecord) for file in files]
 
-    def read_failure(self, launch: int, rank: int) -> Failure | None:
+    def read_verification(self) -> VerifyRecord | None:
+        return _read_if_present(self.record_file("verify", 0), VerifyRecord)
+
+    def read_failure(self, launch: Launch, rank: int) -> Failure | None:
         return _read_if_present(self.failure_file(launch, rank), Failure)
 
     def read_environment(self) -> Environment | None:

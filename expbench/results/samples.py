@@ -1,15 +1,20 @@
 """What passes between the driver and a launch: the request, and each rank's raw record."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-from expbench.results.schema import Error, ModelFacts, Status
+from expbench.results.schema import Error, ModelFacts, PipelinePlan, Status, Verification
+
+Launch = int | Literal["verify"]  # the timed ones are numbered from 0
 
 
 @dataclass(frozen=True)
 class LaunchRequest:
     directory: str
-    index: int
-    steps: int | None  # once the first launch has chosen a count, the others keep to it
+    launch: Launch
+    # What the first launch has chosen, the others keep to.
+    steps: int | None = None
+    pipeline: PipelinePlan | None = None
 
 
 @dataclass
@@ -39,14 +44,22 @@ class RankRecord:
     step_ms: list[float]
     device_ms: list[float] | None
     phases_ms: dict[str, list[float]]
-    losses: list[float | None]  # this rank's own, warm-up included
+    losses: list[float | None]  # this rank's own, warm-up included; none before a pipeline's end
     log_every: int
     skipped_updates: int
-    model: ModelFacts  # with this rank's share of the FLOPs
+    model: ModelFacts  # rank 0 counts the FLOPs, of one data-parallel rank's batch
     memory: MemoryRecord
     compile: CompileRecord | None
     bucket_bytes: list[int] | None
+    pipeline: PipelinePlan | None = None
     warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class VerifyRecord:
+    verification: Verification
+    pipeline: PipelinePlan | None
+    warnings: list[str]
 
 
 @dataclass

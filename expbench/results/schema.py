@@ -70,6 +70,7 @@ class Phases:
     zero_grad: float | None = None
     forward: float | None = None
     backward: float | None = None
+    waiting: float | None = None  # in a pipeline, for another stage
     optimizer: float | None = None
 
 
@@ -109,6 +110,46 @@ class Communication:
     observed_rx_bytes: int | None = None
 
 
+@dataclass
+class PipelinePlan:
+    """Times are for one microbatch, measured piece by piece before the model was cut."""
+
+    cuts: list[str]  # what starts each stage after the first
+    cut_bytes: list[int]
+    transfer_ms: list[float]
+    stage_parameters: list[int]
+    stage_ms: list[float]
+    forward_ms: list[float]
+    backward_ms: list[float]
+    predicted_bubble: float | None = None
+    measured_bubble: float | None = None
+
+
+@dataclass
+class Miss:
+    step: int  # from 1
+    quantity: Literal["loss", "gradient", "parameter"]
+    parameter: str | None
+    rank: int
+    error: float | None  # None if it is not finite
+    tolerance: float
+
+
+@dataclass
+class Verification:
+    """Errors are relative. One that is None was not compared, or is not finite."""
+
+    passed: bool | None  # None if gradients are compressed, and so reported rather than judged
+    steps: int
+    max_loss_error: float | None
+    max_grad_error: float | None
+    max_parameter_error: float | None
+    loss_tolerance: float
+    grad_tolerance: float
+    parameter_tolerance: float
+    first_miss: Miss | None
+
+
 @dataclass(kw_only=True)
 class Result:
     schema_version: int = SCHEMA_VERSION
@@ -128,6 +169,7 @@ class Result:
     compile: Compile = field(default_factory=Compile)
     communication: Communication = field(default_factory=Communication)
     collectives: list[dict[str, Any]] = field(default_factory=list)
-    verification: dict[str, Any] | None = None
+    pipeline: PipelinePlan | None = None
+    verification: Verification | None = None
     diagnosis: dict[str, Any] | None = None
     warnings: list[str] = field(default_factory=list)

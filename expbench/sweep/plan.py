@@ -8,15 +8,15 @@ import msgspec
 from expbench.clusters.base import Cluster
 from expbench.config.compose import Composed
 from expbench.config.effects import identity, ignored_setting_warnings
-from expbench.config.errors import ConfigError, Conflict, suggest
-from expbench.config.keys import parse_override, without_secrets
+from expbench.config.errors import ConfigError, Conflict
+from expbench.config.keys import parse_override, updated, without_secrets
 from expbench.config.resolve import resolve
 from expbench.config.schema import Job
 from expbench.results.directory import RunDirectory
 from expbench.results.schema import Error, Result
+from expbench.sweep.preflight import check_backend, reads_tokens
 
-# Known without asking torch, which takes seconds.
-_COMMON_BACKENDS = ("inductor", "aot_eager", "cudagraphs", "eager", "print")
+_NO_SEQUENCES = {"cpu.seq_len": None, "accelerator.seq_len": None}
 
 
 @dataclass
@@ -49,9 +49,9 @@ class Planner:
         job, skip, twin = composed.job, None, None
         warnings: list[str] = []
         overrides = dict(map(parse_override, composed.overrides))
-        _check_backend(job, cluster)
+        check_backend(job)
         try:
-            job, warnings = resolve(job, cluster.hardware(job))
+            job, warnings = _resolved(job, cluster)
         except Conflict as conflict:
             skip = str(conflict)
         else:
@@ -73,10 +73,10 @@ class Planner:
         return planned
 
 
-def _check_backend(job: Job, cluster: Cluster) -> None:
-    backend = job.compiler.backend
-    if backend is None or backend in _COMMON_BACKENDS or ":" in backend:
-        return
-    if backend not in (known := cluster.compile_backends(job)):
-        hint = suggest(backend, [*known, "print"], prefix="compiler.backend=")
-        raise ConfigError(f"compiler.backend={backend} is not registered with torch. {hint}")
+def _resolved(job: Job, cluster: Cluster) -> tuple[Job, list[str]]:
+    hardware = cluster.hardware(job)
+    resolved = resolve(job, hardware)
+    if not reads_tokens(resolved[0]):
+        sizes = {job.model.size: updated(job.model.preset, _NO_SEQUENCES)}
+        resolved = resolve(updated(job, {"model.sizes": sizes}), hardware)
+    return resolved

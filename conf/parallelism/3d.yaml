@@ -1,0 +1,5 @@
+# A pipeline whose every stage is split by tensor parallelism and sharded with FSDP2.
+name: 3d
+data: fsdp
+tp: 2
+pp: 2

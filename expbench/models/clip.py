@@ -1,0 +1,60 @@
+"""transformers' CLIP, matching each image of a microbatch with its caption."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import CLIPConfig, CLIPModel
+
+from expbench.config.schema import Job
+from expbench.models.huggingface import init_weights, parameters_on_meta
+from expbench.models.language import random_tokens
+from expbench.models.vision import class_loss
+from expbench.models.workload import Workload
+
+TEMPERATURE = 0.07  # where the CLIP paper starts it; here it stays there
+
+
+def build(job: Job) -> Workload:
+    args = job.model.args
+    end_of_text = args["vocab_size"] - 1
+    text = {name: args[name] for name in ("vocab_size", "max_position_embeddings")}
+    text |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": end_of_text}
+    vision = {name: args[name] for name in ("image_size", "patch_size")}
+    config = CLIPConfig(
+        text_config=text | _tower(args, "text"),
+        vision_config=vision | _tower(args, "vision"),
+        projection_dim=args["text_width"],
+    )
+    with parameters_on_meta():
+        model = CLIPModel(config)
+    model.logit_scale.requires_grad_(False)
+
+    def batch(size: int, generator: torch.Generator) -> tuple[dict[str, Tensor], None]:
+        tokens = random_tokens(end_of_text, size, job.seq_len, generator)
+        tokens[:, -1] = end_of_text  # whose state stands for the caption
+        images = torch.randn(size, 3, args["image_size"], args["image_size"], generator=generator)
+        return {"input_ids": tokens, "pixel_values": images}, None
+
+    return Workload(model, batch, _contrastive_loss, _init_weights)
+
+
+def _tower(args: dict[str, Any], name: str) -> dict[str, int]:
+    return {
+        "num_hidden_layers": args["layers"],
+        "hidden_size": args[f"{name}_width"],
+        "intermediate_size": 4 * args[f"{name}_width"],
+        "num_attention_heads": args[f"{name}_heads"],
+    }
+
+
+def _contrastive_loss(output: Any, _: None) -> Tensor:
+    logits = output.logits_per_text
+    matches = torch.arange(len(logits), device=logits.device)
+    return (class_loss(logits, matches) + class_loss(logits.T, matches)) / 2
+
+
+def _init_weights(model: Any) -> None:
+    init_weights(model)
+    model.logit_scale.fill_(-math.log(TEMPERATURE))

@@ -1,0 +1,106 @@
+"""Any transformers text, vision or seq2seq model, by its name on the hub or its folder."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig
+
+from expbench.config.errors import ConfigError, Conflict, suggest
+from expbench.config.schema import Job
+from expbench.models import hf_tasks
+from expbench.models.huggingface import parameters_on_meta
+from expbench.models.workload import Workload
+
+# Upper bounds for model.size=tiny, under each name that architectures give them.
+_TINY = {
+    2: "num_hidden_layers num_decoder_layers encoder_layers decoder_layers num_key_value_heads",
+    4: "num_attention_heads encoder_attention_heads decoder_attention_heads",
+    16: "head_dim d_kv",
+    64: "hidden_size word_embed_proj_dim",
+    128: "intermediate_size moe_intermediate_size d_ff hidden_dim ffn_dim n_inner "
+    "encoder_ffn_dim decoder_ffn_dim",
+    2048: "vocab_size",
+}
+_USUAL_IMAGE_SIZE = 224  # for convolutional models, which take any
+
+
+def build(job: Job) -> Workload:
+    config = _config(job)
+    auto_class, as_workload = _task(config, job.model.name)
+    if job.model.pretrained:
+        model = auto_class.from_pretrained(job.model.name, config=config, dtype=torch.float32)
+    else:
+        with parameters_on_meta():
+            model = auto_class.from_config(config, dtype=torch.float32)
+    workload = as_workload(model.train(), job)
+
+    positions = getattr(config, "max_position_embeddings", None)
+    if workload.tokens_per_sample and positions and 0 < positions < job.seq_len:
+        raise Conflict(
+            f"train.seq_len={job.seq_len} is more than {job.model.name}'s {positions} positions: "
+            f"use train.seq_len={positions}."
+        )
+    return workload
+
+
+def _config(job: Job) -> Any:
+    try:
+        config = AutoConfig.from_pretrained(job.model.name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise ConfigError(
+            f"model.name={job.model.name} could not be read: {reason}\n"
+            "Give a name on the hub, or a folder that holds config.json."
+        ) from None
+    if job.model.size == "tiny":
+        _shrink(config.get_text_config() if config.sub_configs else config)
+    for name, value in job.model.args.items():
+        if not hasattr(config, name):
+            hint = suggest(name, config.to_dict(), prefix="model.args.")
+            raise ConfigError(f"model.args.{name} is not in {job.model.name}'s config. {hint}")
+        setattr(config, name, value)
+    return config
+
+
+def _shrink(config: Any) -> None:
+    for bound, names in _TINY.items():
+        for name in names.split():
+            if isinstance(value := getattr(config, name, None), int):
+                with suppress(AttributeError, NotImplementedError):  # it follows from the others
+                    setattr(config, name, min(value, bound))
+    for name, value in config.to_dict().items():
+        if name.endswith("_token_id") and isinstance(value, int):
+            setattr(config, name, min(value, config.vocab_size - 1))
+
+
+def _task(config: Any, name: str) -> tuple[Any, Callable[[Any, Job], Workload]]:
+    """The head that the model was published with if we can train that, else its pretraining's."""
+
+    def classification(model: Any, job: Job) -> Workload:
+        size = getattr(config, "image_size", None) or _USUAL_IMAGE_SIZE
+        return hf_tasks.image_classification(model, job, size)
+
+    tasks = {
+        transformers.AutoModelForSeq2SeqLM: hf_tasks.seq2seq_lm,
+        transformers.AutoModelForMaskedLM: hf_tasks.masked_lm,
+        transformers.AutoModelForCausalLM: hf_tasks.causal_lm,
+        transformers.AutoModelForImageClassification: classification,
+    }
+    classes = {
+        auto: auto._model_mapping[type(config)]
+        for auto in tasks
+        if type(config) in auto._model_mapping
+    }
+    if config.is_encoder_decoder and transformers.AutoModelForSeq2SeqLM not in classes:
+        classes = {}  # Whisper's decoder alone is not what was asked for
+    if not classes:
+        raise ConfigError(
+            f"model.name={name} is a {config.model_type} model, which is not trained on text or to "
+            "classify images. Give it inputs and a loss of your own with model=custom."
+        )
+    published = config.architectures or ()
+    auto = max(classes, key=lambda auto: getattr(classes[auto], "__name__", "") in published)
+    return auto, tasks[auto]

@@ -1,0 +1,54 @@
+"""Tensor-parallel plans for transformers models: theirs where they have one, else ours."""
+
+from typing import Any
+
+from torch import nn
+
+from expbench.config.errors import Conflict
+from expbench.config.schema import Job
+
+_OUR_PLANS = {
+    "bert": {
+        "encoder.layer.*.attention.self": "shared_input",
+        "encoder.layer.*.attention.self.query": "colwise",
+        "encoder.layer.*.attention.self.key": "colwise",
+        "encoder.layer.*.attention.self.value": "colwise",
+        "encoder.layer.*.attention.output.dense": "rowwise",
+        "encoder.layer.*.intermediate.dense": "colwise",
+        "encoder.layer.*.output.dense": "rowwise",
+    },
+    "gpt2": {
+        "h.*.attn": "gpt2_attention",
+        "h.*.attn.c_attn": "gpt2_qkv",
+        "h.*.attn.c_proj": "rowwise",
+        "h.*.mlp.c_fc": "colwise",
+        "h.*.mlp.c_proj": "rowwise",
+    },
+}
+_MUST_DIVIDE = ("num_attention_heads", "num_key_value_heads")
+
+
+def tp_plan(model: Any, job: Job) -> dict[str, str] | None:
+    config = model.config
+    base = _OUR_PLANS.get(config.model_type) or config.base_model_tp_plan
+    if job.tensor_ranks == 1 or not base:
+        return None
+    for name in _MUST_DIVIDE:
+        if (heads := getattr(config, name, None)) and heads % job.tensor_ranks:
+            raise Conflict(
+                f"{job.model.name}'s {name}={heads} does not divide among "
+                f"parallelism.tp={job.tensor_ranks} ranks: use a parallelism.tp that divides it."
+            )
+
+    names = {module: name for name, module in model.named_modules()}
+    prefix = f"{names[model.base_model]}." if model.base_model is not model else ""
+    plan = {prefix + pattern: style for pattern, style in base.items()}
+    if job.parallelism.sequence_parallel and config.model_type not in _OUR_PLANS:
+        # Attention reads the sequence's length from its input, so it must be given all of it.
+        columns = [pattern for pattern, style in plan.items() if style.startswith("colwise")]
+        plan = {pattern.rpartition(".")[0]: "shared_input" for pattern in columns} | plan
+    if isinstance(table := model.get_input_embeddings(), nn.Embedding):
+        plan[names[table]] = "embedding_rowwise"
+    if isinstance(head := model.get_output_embeddings(), nn.Linear):
+        plan[names[head]] = "head"
+    return plan

@@ -1,0 +1,69 @@
+"""Handling parameters that may be sharded, or tied to one another."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.func import functional_call
+
+Value = TypeVar("Value")
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    detached = tensor.detach()
+    return detached.to_local() if isinstance(detached, DTensor) else detached
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A collective, if the tensor is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def by_mesh(parameters: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """Groups that one foreach or fused kernel can take."""
+    groups = defaultdict(list)
+    for parameter in parameters:
+        groups[parameter.device_mesh if isinstance(parameter, DTensor) else None].append(parameter)
+    return list(groups.values())
+
+
+def aliases(model: nn.Module) -> list[list[str]]:
+    """All the names of each parameter; a tied one has several."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    return list(names.values())
+
+
+def set_parameter(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    holder, _, attribute = name.rpartition(".")
+    model.get_submodule(holder).register_parameter(attribute, parameter)
+
+
+def replace_parameters(model: nn.Module, convert: Callable[[Tensor], Tensor | None]) -> None:
+    """Tied parameters stay tied. Where `convert` returns None, the parameter is left alone."""
+    for names in aliases(model):
+        old = model.get_parameter(names[0])
+        if (converted := convert(old.detach())) is not None:
+            new = nn.Parameter(converted, old.requires_grad)
+            for name in names:
+                set_parameter(model, name, new)
+
+
+def call_with(
+    model: nn.Module, tensors: Mapping[str, Tensor], function: Callable[[], Value]
+) -> Value:
+    """Runs `function` while the model's named parameters and buffers are these tensors."""
+    lent = {f"model.{name}": tensor for name, tensor in tensors.items()}
+    return functional_call(_Caller(model), lent, (function,))
+
+
+class _Caller(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()

@@ -1,0 +1,81 @@
+"""Keeping a weight that several stages use one weight. torch's schedules would let it drift."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from expbench.parallel.mesh import Mesh
+from expbench.parallel.parameters import local_part
+
+
+class _Tie(NamedTuple):
+    here: list[nn.Parameter]  # FSDP gives each of a rank's stages its own
+    group: dist.ProcessGroup | None  # None if no other rank has it
+    is_first_rank: bool
+
+
+class Ties:
+    def __init__(
+        self,
+        graphs: Mapping[int, nn.Module],
+        parameters: Sequence[Mapping[str, str]],
+        rank_of: Sequence[int],
+        mesh: Mesh,
+    ) -> None:
+        """`parameters` holds, for every stage, the model's first name for each of its own."""
+        assert mesh.pipeline is not None
+        uses: dict[str, dict[int, str]] = defaultdict(dict)
+        for stage, names in enumerate(parameters):
+            for name, first_name in names.items():
+                uses[first_name][stage] = name
+
+        pipelines = mesh.whole.mesh.flatten(1)
+        groups: dict[tuple[int, ...], dist.ProcessGroup] = {}
+        self._ties = []
+        for stages in uses.values():
+            places = tuple(sorted({rank_of[stage] for stage in stages}))
+            if len(places) > 1 and places not in groups:  # every rank must help make every group
+                groups[places], _ = dist.new_subgroups_by_enumeration(
+                    pipelines[list(places)].T.tolist()
+                )
+            held = {
+                graphs[s].get_parameter(name): None for s, name in stages.items() if s in graphs
+            }
+            if held and len(stages) > 1:
+                is_first = mesh.pipeline.get_local_rank() == places[0]
+                self._ties.append(_Tie(list(held), groups.get(places), is_first))
+        for tie in self._ties:
+            first, *others = map(local_part, tie.here)
+            if (
+                tie.group
+            ):  # an initialisation that skips meta tensors draws differently on each rank
+                dist.broadcast(first, group=tie.group, group_src=0)
+            for other in others:
+                other.copy_(first)
+
+    def sum_gradients(self) -> None:
+        for tie in self._ties:
+            if not tie.here[0].requires_grad:
+                continue
+            gradients = []
+            for copy in tie.here:
+                copy.grad = torch.zeros_like(copy) if copy.grad is None else copy.grad
+                gradients.append(local_part(copy.grad))
+            total, *others = gradients
+            for other in others:
+                total += other
+            if tie.group:
+                dist.all_reduce(total, group=tie.group)
+            for other in others:
+                other.copy_(total)
+
+    def copies(self) -> set[nn.Parameter]:
+        """All but one holder of each tied weight: what a norm over the model must leave out."""
+        return {copy for tie in self._ties for copy in tie.here[tie.is_first_rank :]}
+
+    def groups(self) -> list[dist.ProcessGroup]:
+        return [tie.group for tie in self._ties if tie.group]

@@ -1,0 +1,196 @@
+"""A model as a row of pieces, any run of which can be made into a stage."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from itertools import chain, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from expbench.models.batches import Batch
+from expbench.models.nested import map_tensors, tensors_in
+from expbench.models.workload import Workload, call
+from expbench.parallel.parameters import aliases, call_with
+from expbench.parallel.pipeline.recorder import Recorder
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A module or parameter that trains, and the code that follows it up to the next one."""
+
+    name: str
+    first_node: int
+    parameters: dict[str, int]  # sizes, by each parameter's first name in the model
+
+
+def trace_model(
+    workload: Workload, whole: Sequence[str], batch: Batch, device: torch.device, dtype: Any
+) -> "Trace":
+    """Runs the model on weights that take no memory. No cut will fall inside `whole` modules."""
+    model = workload.module
+    weights = {
+        name: torch.full((), 0.01, dtype=compute_type(weight, dtype), device=device)
+        .requires_grad_(weight.requires_grad)
+        .expand(weight.shape)
+        for name, weight in model.named_parameters()
+    }
+    named = weights | buffer_copies(model, device)
+    recorder = Recorder(named, set(weights), device)
+    batch = map_tensors(torch.clone, batch)
+    for tensor in tensors_in(batch):
+        recorder.add_input(tensor)
+
+    def forward() -> Tensor:
+        with recorder.watching(dict(_leaves(model, whole))):
+            return workload.loss_of(call(model, batch.inputs), batch.targets)
+
+    # No backward follows, so nothing need be kept for one.
+    with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+        recorder.finish(call_with(model, named, forward))
+    return Trace(model, list(recorder.graph.nodes), recorder.constants)
+
+
+class Trace:
+    def __init__(self, model: nn.Module, nodes: list[fx.Node], constants: dict[str, Any]) -> None:
+        self.model = model
+        self._nodes = nodes
+        self._constants = constants
+        self._places = {node: place for place, node in enumerate(nodes)}
+        self._first_name = {name: names[0] for names in aliases(model) for name in names}
+        self.pieces = list(self._pieces())
+
+    def parameters_by_stage(self, starts: Sequence[int]) -> list[dict[str, str]]:
+        """For each stage, the model's first name for each of the stage's parameters."""
+        return [
+            {
+                name: self._first_name[name]
+                for node in self._nodes[self._span(first, end)]
+                for name in self._parameter_names(node)
+            }
+            for first, end in pairwise([*starts, len(self.pieces)])
+        ]
+
+    def stage(self, first: int, end: int, copied: Sequence[nn.Module] = ()) -> fx.GraphModule:
+        """Pieces `first` to `end`, on the model's own modules, or copies of those in `copied`.
+
+        It takes what crosses the cut before it, then the batch's tensors. It returns what crosses
+        the cut after it, or the loss.
+        """
+        span, graph = self._span(first, end), fx.Graph()
+        inputs = [node for node in self._nodes if node.op == "placeholder"]
+        values = {
+            node: graph.placeholder(node.name) for node in self._crossing(span.start) + inputs
+        }
+
+        def value(node: fx.Node) -> fx.Node:
+            if node not in values:
+                values[node] = graph.node_copy(node, value)
+            return values[node]
+
+        for node in self._nodes[span]:
+            value(node)
+        if end < len(self.pieces):
+            # Fresh tensors, since a schedule detaches them in place and sends them as they lie.
+            graph.output(
+                tuple(
+                    graph.call_method(
+                        "clone", (value(n),), {"memory_format": torch.contiguous_format}
+                    )
+                    for n in self._crossing(span.stop)
+                )
+            )
+        targets = [str(n.target) for n in graph.nodes if n.op in ("call_module", "get_attr")]
+        held = {name: self._target(name) for name in targets}
+        again = {name: item for name, item in held.items() if any(item is m for m in copied)}
+        return fx.GraphModule(held | copy.deepcopy(again), graph)
+
+    def _span(self, first: int, end: int) -> slice:
+        bounds = [*(piece.first_node for piece in self.pieces), len(self._nodes)]
+        return slice(bounds[first], bounds[end])
+
+    def _crossing(self, cut: int) -> list[fx.Node]:
+        return [
+            node
+            for node in self._nodes[:cut]
+            if node not in self._local and any(self._places[user] >= cut for user in node.users)
+        ]
+
+    @cached_property
+    def _local(self) -> set[fx.Node]:
+        """What follows from the batch alone, such as a mask: each stage makes its own."""
+        local = {node for node in self._nodes if node.op == "placeholder"}
+        for node in self._nodes:
+            is_fixed = not any(map(node.meta.get, ("learned", "random", "mutated", "alters")))
+            if is_fixed and local.issuperset(node.all_input_nodes):
+                local.add(node)
+        return local
+
+    def _pieces(self) -> Iterator[Piece]:
+        # A value and the op that changes it in place must be in one stage.
+        inseparable = {
+            place
+            for node in self._nodes
+            if "alters" in node.meta
+            for place in range(self._places[node.meta["alters"]] + 1, self._places[node] + 1)
+        }
+        weights = dict(self.model.named_parameters(remove_duplicate=False))
+        starts: dict[str, int] = {}
+        for place, node in enumerate(self._nodes):
+            trains = any(weights[name].requires_grad for name in self._parameter_names(node))
+            # A parameter is fetched just before the op that uses it, along with its fellows.
+            is_mid_op = self._nodes[place - 1].op == "get_attr"
+            if trains and not (starts and (place in inseparable or is_mid_op)):
+                calls = sum(name.partition("@")[0] == node.target for name in starts)
+                starts[f"{node.target}@{calls + 1}" if calls else str(node.target)] = (
+                    place if starts else 0
+                )
+        for name, (start, end) in zip(
+            starts, pairwise([*starts.values(), len(self._nodes)]), strict=True
+        ):
+            used = chain.from_iterable(map(self._parameter_names, self._nodes[start:end]))
+            yield Piece(name, start, {self._first_name[n]: weights[n].numel() for n in used})
+
+    def _parameter_names(self, node: fx.Node) -> list[str]:
+        target = str(node.target)
+        if node.op == "call_module":
+            inside = self.model.get_submodule(target).named_parameters(target)
+            return [name for name, _ in inside]
+        return [target] if node.op == "get_attr" and target in self._first_name else []
+
+    def _target(self, name: str) -> Any:
+        if name in self._constants:
+            return self._constants[name]
+        return reduce(getattr, name.split("."), self.model)
+
+
+def compute_type(weight: Tensor, gathered_as: torch.dtype | None) -> torch.dtype:
+    return gathered_as if gathered_as and weight.is_floating_point() else weight.dtype
+
+
+def buffer_copies(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
+    """So that a trial run changes no batch statistics."""
+    return {
+        name: torch.ones_like(buffer, device=device)
+        if buffer.is_meta
+        else buffer.to(device, copy=True)
+        for name, buffer in model.named_buffers()
+    }
+
+
+def _leaves(
+    parent: nn.Module, whole: Sequence[str], prefix: str = ""
+) -> Iterator[tuple[str, nn.Module]]:
+    for short_name, module in parent.named_children():
+        name = prefix + short_name
+        holds_blocks = any(other.startswith(f"{name}.") for other in whole)
+        is_torchs = type(module).__module__.startswith("torch.nn.")
+        is_layer = is_torchs or not any(True for _ in module.children())
+        if name in whole or (is_layer and not holds_blocks and not isinstance(module, _CONTAINERS)):
+            yield name, module
+        else:
+            yield from _leaves(module, whole, f"{name}.")

@@ -1,0 +1,61 @@
+"""Sequence parallelism: from the first block to the last, a rank keeps a slice of the sequence.
+
+Only the modules that the plan splits see all of it. The rest of a block must treat each position
+alone, as norms, dropout and residual sums do.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from expbench.config.errors import Conflict
+from expbench.parallel.styles import convert_first_input
+
+SLICED = Shard(1)  # of (batch, sequence, width)
+_MEND = "use parallelism.sequence_parallel=false"
+
+
+def position_wise_styles(
+    model: nn.Module, blocks: Sequence[str], planned: Collection[str], regions: Sequence[str]
+) -> dict[str, str]:
+    """The blocks' other parameters now meet a slice only, so their gradients must be summed."""
+    if len({name.rpartition(".")[0] for name in blocks}) != 1:
+        raise Conflict(f"Sequence parallelism needs one list of repeated blocks: {_MEND}.")
+    styles = {}
+    for block in blocks:
+        for name, module in model.get_submodule(block).named_modules(prefix=block):
+            if name in planned or is_inside(name, regions) or not [*module.parameters(False)]:
+                continue
+            if any(module.children()):
+                raise Conflict(f"{name} holds both parameters and modules: {_MEND}.")
+            styles[name] = "replicated_with_grad_allreduce"
+    return styles
+
+
+def split_between(blocks: Sequence[nn.Module], mesh: DeviceMesh) -> None:
+    def move(hidden: Tensor, source: Placement, target: Placement) -> Tensor:
+        spread = DTensor.from_local(hidden, mesh, [source], run_check=False)
+        return spread.redistribute(placements=[target]).to_local()
+
+    def split(hidden: Tensor) -> Tensor:
+        if hidden.shape[1] % mesh.size():
+            raise Conflict(
+                f"A sequence of {hidden.shape[1]} does not divide among parallelism.tp="
+                f"{mesh.size()} ranks: make it a multiple, or {_MEND}."
+            )
+        return move(hidden, Replicate(), SLICED)
+
+    def join(block: nn.Module, inputs: Any, output: Any) -> Any:
+        if isinstance(output, Tensor):
+            return move(output, SLICED, Replicate())
+        return (move(output[0], SLICED, Replicate()), *output[1:])
+
+    convert_first_input(blocks[0], split)
+    blocks[-1].register_forward_hook(join)
+
+
+def is_inside(name: str, parents: Sequence[str]) -> bool:
+    return any(name.startswith(f"{parent}.") for parent in parents)
