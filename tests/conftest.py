@@ -51,6 +51,15 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="no GPU"))
 
 
+def pytest_runtest_setup(item):
+    """What a machine lacks is a skip, unless EXPBENCH_TESTS_REQUIRE lists it, as CI does."""
+    for marker in item.iter_markers("needs"):
+        what, is_present = marker.args
+        if not is_present():
+            is_required = what in os.environ.get("EXPBENCH_TESTS_REQUIRE", "").split(",")
+            (pytest.fail if is_required else pytest.skip)(f"needs {what}")
+
+
 @pytest.fixture(scope="session")
 def _warm_cluster():
     class KeptOpen(LocalCluster):

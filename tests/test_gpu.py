@@ -55,3 +55,27 @@ def test_the_wall_clock_waits_for_the_device(job_of):
 def test_running_out_of_device_memory_is_oom(bench):
     (result,) = bench(GPU, "train.batch_size=4096", "train.seq_len=16384")
     assert result.status == "oom"
+
+
+@pytest.mark.parametrize(
+    "parallelism",
+    [
+        "ddp",
+        "zero1",
+        "fsdp",
+        "fsdp1",
+        "simple_fsdp",
+        "tp",
+        "pp",
+        "hsdp",
+        "fsdp_tp",
+        "fsdp_pp",
+        "3d",
+    ],
+)
+def test_every_parallelism_trains_as_one_plain_process_does(job_of, parallelism):
+    ranks = {"hsdp": 4, "fsdp_tp": 4, "fsdp_pp": 4, "3d": 8, "tp": 2, "pp": 2}.get(parallelism, 1)
+    if (gpus := torch.accelerator.device_count()) < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    size = f"world_size={max(ranks, min(gpus, 2))}"
+    assert job_of(GPU, f"parallelism={parallelism}", size, "verify=true").verification.passed

@@ -14,6 +14,14 @@ from expbench.parallel.materialize import materialize
     ("overrides", "parameters"),
     [
         ("model=hf_bert", 109_514_298),
+        ("model=toy", 217_143_005),
+        ("model=tied", 2 * 110),
+        ("model=linear_stack", 5 * 16384**2),
+        ("model=gradient_stack", 16 * 4096**2),
+        ("model=hf_gpt2", 124_439_808),
+        ("model=hf_t5", 60_506_624),
+        ("model=hf_clip", 151_277_313),
+        ("model=resnet50", 25_557_032),
         ("model.size=1b", 1_235_814_400),
         ("model.size=8b", 8_030_261_248),
         ("model.size=70b", 70_553_706_496),
@@ -28,7 +36,7 @@ def test_full_sizes_have_the_published_parameter_counts(resolved, overrides, par
 def test_llama_computes_what_transformers_llama_does(resolved):
     workload = build_workload(resolved())
     ours = workload.module
-    materialize(ours, None, torch.device("cpu"), seed=0)
+    materialize(workload, torch.device("cpu"), seed=0)
     config = LlamaConfig(
         vocab_size=2048,
         hidden_size=128,
@@ -50,13 +58,23 @@ def test_llama_computes_what_transformers_llama_does(resolved):
 def test_bert_starts_from_its_own_initialisation_and_stays_tied(resolved):
     workload = build_workload(resolved("model=hf_bert", "model.size=tiny"))
     model = workload.module
-    materialize(model, workload.init_weights, torch.device("cpu"), seed=0)
+    materialize(workload, torch.device("cpu"), seed=0)
     assert model.cls.predictions.decoder.weight is model.bert.embeddings.word_embeddings.weight
     first, second = (layer.output for layer in model.bert.encoder.layer)
     assert first.dense.weight.std().item() == pytest.approx(0.02, rel=0.05)
     assert not torch.equal(first.dense.weight, second.dense.weight)
     assert first.LayerNorm.weight.eq(1).all() and first.dense.bias.eq(0).all()
     assert model.bert.embeddings.position_ids.tolist() == [list(range(512))]
+
+
+def test_clips_loss_is_the_symmetric_one_at_a_temperature_of_7_hundredths(resolved):
+    workload = build_workload(resolved("model=hf_clip", "model.size=tiny"))
+    materialize(workload, torch.device("cpu"), seed=0)
+    inputs, targets = workload.batch(4, torch.Generator().manual_seed(0))
+    output = workload.module(**inputs)
+    logits, labels = output.text_embeds @ output.image_embeds.T / 0.07, torch.arange(4)
+    both = [nn.functional.cross_entropy(side, labels) for side in (logits, logits.T)]
+    torch.testing.assert_close(workload.loss_of(output, targets), sum(both) / 2)
 
 
 def test_batches_differ_by_rank_and_seed_and_nothing_else(resolved):

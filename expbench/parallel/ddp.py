@@ -35,9 +35,8 @@ def apply_ddp(model: nn.Module, options: Parallelism, mesh: Mesh) -> ParallelMod
     elif options.comm_hook == "powersgd":
         state = PowerSGDState(group, options.powersgd_rank, POWERSGD_PLAIN_STEPS)
         wrapped.register_comm_hook(state, _low_rank)
-    return ParallelModel(
-        wrapped, [model], wrapped.no_sync, hidden_state=lambda: state and vars(state)
-    )
+    kept = [state.error_dict, state.p_memory_dict, state.q_memory_dict] if state else []
+    return ParallelModel(wrapped, [model], wrapped.no_sync, hidden_state=lambda: kept)
 
 
 def bucket_bytes(model: nn.Module) -> list[int] | None:

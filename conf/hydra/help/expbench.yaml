@@ -12,6 +12,8 @@ template: |
   $APP_CONFIG_GROUPS
   Examples
     expbench model=hf_bert model.size=tiny parallelism=fsdp
+    expbench model=hf model.name=openai-community/gpt2 parallelism=tp
+    expbench parallelism=pp parallelism.schedule=gpipe verify=true
     expbench model=custom model.factory=my_model.py:build +model.args.width=512
     expbench compiler=inductor compiler.scope=blocks train.precision=bf16
     expbench profiler=none cluster=local cluster.threads_per_rank=1 train.steps=50
@@ -21,6 +23,7 @@ template: |
   Common keys
     world_size, device        auto: every accelerator, else 2 CPU ranks
     repeats                   fresh launches of each job; intervals are taken across them
+    verify                    true: first check the job against one plain process
     train.batch_size          per data-parallel rank (or train.global_batch_size)
     train.seq_len, train.microbatches, train.steps, train.warmup
     train.precision           fp32, bf16, fp16, pure_bf16, pure_fp16

@@ -1,0 +1,66 @@
+"""Models for pipelines and tensor parallelism, written without either in mind."""
+
+import time
+
+import torch
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+import expbench
+
+
+class Slow(nn.Linear):
+    def __init__(self, ms):
+        super().__init__(8, 8)
+        self.ms = ms
+
+    def forward(self, x):
+        time.sleep(self.ms / 1000)
+        return super().forward(x)
+
+
+def slow_layers(batch_size, ms):
+    return nn.Sequential(*map(Slow, ms)), torch.randn(batch_size, 8)
+
+
+class Tangled(nn.Module):
+    """A long skip, a layer used twice, a loose parameter, a mask, and an op in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.twice, self.last = (nn.Linear(8, 8) for _ in range(3))
+        self.norm = nn.BatchNorm1d(8)
+        self.gain = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x, mask):
+        skip = self.first(x)
+        hidden = self.norm(self.twice(skip)) * mask
+        hidden += 1
+        hidden = self.twice(hidden.tanh()) * self.gain
+        return {"loss": (1 - self.last(hidden + skip) ** 2).abs().mean()}
+
+
+def tangled(batch_size):
+    return Tangled(), {"x": torch.randn(batch_size, 8), "mask": torch.rand(batch_size, 8) > 0.2}
+
+
+def _mlp(plan):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(8, 32), nn.GELU(), nn.Linear(32, 8))
+
+    def batch(size, generator):
+        return torch.randn(size, 8, generator=generator), torch.zeros(size, 8)
+
+    return expbench.Workload(model, batch, nn.functional.mse_loss, tp_plan=plan)
+
+
+def plan_of_names(batch_size):
+    return _mlp({"0": "colwise", "2": "rowwise"})
+
+
+def plan_of_styles(batch_size):
+    return _mlp({"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+
+def plan_with_a_typo(batch_size):
+    return _mlp({"0": "colwise", "3": "rowwise"})

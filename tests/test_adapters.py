@@ -1,0 +1,101 @@
+"""Models by name: transformers, timm and torchbench."""
+
+import json
+import sys
+from importlib.util import find_spec
+
+import pytest
+import torch
+import transformers
+from conftest import warnings_with
+
+from expbench import ConfigError
+from expbench.engine.build import build_workload
+
+needs_timm = pytest.mark.needs("timm", lambda: find_spec("timm"))
+
+
+def hf(folder, **config):
+    (folder / "config.json").write_text(json.dumps(config))
+    return "model=hf", f"model.name='{folder}'"
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "tokens"),
+    [
+        ({"model_type": "qwen2"}, "parallelism=tp parallelism.sequence_parallel=true", 32),
+        ({"model_type": "bart"}, "parallelism=fsdp", 64),
+        ({"model_type": "vit", "image_size": 32}, "parallelism=pp", None),
+    ],
+)
+def test_text_seq2seq_and_vision_models_from_a_folder(job_of, tmp_path, config, settings, tokens):
+    result = job_of(*hf(tmp_path, **config), "model.size=tiny", *settings.split(), "verify=true")
+    assert result.verification.passed and result.model.tokens_per_sample == tokens
+
+
+def test_pretrained_weights_are_loaded_on_request_only(resolved, tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=16)
+    saved = transformers.GPT2LMHeadModel(config)
+    saved.save_pretrained(tmp_path)
+    model = "model=hf", f"model.name='{tmp_path}'"
+    assert build_workload(resolved(*model)).module.lm_head.weight.is_meta
+    loaded = build_workload(resolved(*model, "model.pretrained=true")).module
+    assert torch.equal(loaded.lm_head.weight, saved.lm_head.weight)
+
+
+def test_a_name_that_is_no_model_is_refused_before_launch(bench, tmp_path):
+    with pytest.raises(ConfigError, match=r"folder that holds config\.json"):
+        bench("model=hf", f"model.name='{tmp_path}'")
+
+
+@needs_timm
+def test_a_timm_model_trains_at_its_own_input_size(job_of):
+    result = job_of("model=timm", "model.name=test_resnet", "parallelism=fsdp", "verify=true")
+    assert result.verification.passed
+    assert result.model.input_shapes == [[4, 3, 160, 160]]
+
+
+@needs_timm
+def test_a_misspelt_timm_model_gets_its_neighbour(resolved):
+    with pytest.raises(ConfigError, match=r"model\.name=resnet18\?"):
+        build_workload(resolved("model=timm", "model.name=resnt18"))
+
+
+def test_a_missing_extra_gets_the_command_that_installs_it(resolved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    with pytest.raises(ConfigError, match="pip install timm"):
+        build_workload(resolved("model=timm", "model.name=resnet18"))
+
+
+STAND_IN = """
+import torch
+
+class Model:
+    def __init__(self, test, device, batch_size):
+        self.model, self.inputs = torch.nn.Linear(4, 3), (torch.zeros(batch_size, 4),)
+        torch.nn.init.zeros_(self.model.bias)
+        self.criterion = torch.nn.CrossEntropyLoss()
+        self.example_target = torch.zeros(batch_size, dtype=torch.long)
+
+    def get_module(self):
+        return self.model, self.inputs
+
+    def get_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=1.0)
+
+def load_model_by_name(name):
+    return Model
+"""
+
+
+def test_a_torchbench_model_keeps_its_own_loss_and_optimizer(job_of, resolved, tmp_path):
+    (tmp_path / "torchbenchmark/models/Small").mkdir(parents=True)
+    (tmp_path / "torchbenchmark/models/Small/__init__.py").touch()
+    (tmp_path / "torchbenchmark/__init__.py").write_text(STAND_IN)
+    checkout = "model=torchbench", f"model.checkout='{tmp_path}'"
+    result = job_of(*checkout, "model.name=small")
+    # Even logits; then, after one step of SGD, logits of 2/3, -1/3 and -1/3.
+    assert result.launches[0].losses[:2] == pytest.approx([1.09861, 0.55144], abs=1e-4)
+    assert not warnings_with(result, "criterion")
+    with pytest.raises(ConfigError, match=r"Did you mean model\.name=Small"):
+        resolved(*checkout, "model.name=Smal")

@@ -1,0 +1,70 @@
+from itertools import combinations, pairwise
+
+import pytest
+from conftest import custom
+from hypothesis import given
+from hypothesis import strategies as st
+
+from expbench.config.schema import SCHEDULES
+from expbench.parallel.pipeline.balance import Action, balanced_starts, bubble
+
+PP = "parallelism=pp"
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 50), st.integers(0, 9)), min_size=1, max_size=8), st.data()
+)
+def test_no_other_cuts_give_a_faster_slowest_stage(pieces, data):
+    costs, tolls = zip(*pieces, strict=True)
+    stages = data.draw(st.integers(1, len(costs)))
+
+    def slowest(starts):
+        paid = [0, *tolls[1:], 0]
+        return max(paid[a] + sum(costs[a:b]) + paid[b] for a, b in pairwise([*starts, len(costs)]))
+
+    chosen = balanced_starts(costs, tolls, stages)
+    every = [[0, *cuts] for cuts in combinations(range(1, len(costs)), stages - 1)]
+    assert chosen in every and slowest(chosen) == min(map(slowest, every))
+
+
+@given(st.integers(1, 5), st.integers(1, 8))
+def test_the_bubble_of_even_stages_is_gpipes_formula(stages, microbatches):
+    order = {
+        stage: [Action(stage, kind, n) for kind in "FB" for n in range(microbatches)]
+        for stage in range(stages)
+    }
+    found = bubble(order, [1] * stages, [2] * stages, [0] * stages)
+    assert found == pytest.approx((stages - 1) / (microbatches + stages - 1))
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_schedule_trains_an_unmodified_tangled_model(job_of, schedule):
+    settings = f"parallelism.schedule={schedule}", "train.batch_size=16", "train.clip_norm=0.1"
+    result = job_of(*custom("tangled", file="splittable"), PP, *settings, "verify=true")
+    assert result.verification.passed
+    assert len(result.pipeline.cuts) == (1 if schedule in ("gpipe", "1f1b") else 3)
+
+
+def test_cuts_follow_measured_time_and_every_launch_keeps_them(bench):
+    model = *custom("slow_layers", file="splittable"), "+model.args.ms=[30,10,10,10]"
+    timed, counted = bench(*model, PP, "parallelism.split=time,layers", "repeats=2")
+    assert (timed.pipeline.cuts, counted.pipeline.cuts) == (["1"], ["2"])
+    assert timed.pipeline.cut_bytes == [1 * 8 * 4]
+    assert all(ms >= 30 for ms in timed.pipeline.forward_ms)
+    assert timed.pipeline.predicted_bubble < counted.pipeline.predicted_bubble
+    assert 0 < timed.pipeline.measured_bubble < 1
+
+
+def test_cuts_by_memory_or_by_name(bench):
+    toy = "model=toy", "model.size=tiny", PP
+    (by_memory,) = bench(*toy, "parallelism.split=memory")
+    assert by_memory.pipeline.stage_parameters == [2200 + 40200, 40200 + 4020 + 420 + 105]
+    named, misnamed = bench(*toy, "parallelism.split_points=['8'],[nowhere]")
+    assert named.pipeline.cuts == ["8"]
+    assert misnamed.status == "skipped" and "nowhere is no place to cut" in misnamed.error.message
+
+
+def test_a_model_that_branches_on_its_values_is_refused_with_the_mend(bench):
+    (result,) = bench(*custom("branching"), PP)
+    assert result.status == "skipped"
+    assert "Workload.blocks" in result.error.message and "plain.py" in result.error.message
