@@ -80,7 +80,7 @@ def bench(_warm_cluster, tmp_path_factory):
         run.directory = root / str(next(numbers))
         folders = [f"hydra.{kind}.dir='{run.directory}'" for kind in ("run", "sweep")]
         with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(CLUSTERS, "local", lambda: _warm_cluster)
+            patch.setitem(CLUSTERS, "local", lambda say: _warm_cluster)
             return expbench.run([*quick(*overrides), *folders], **options)
 
     return run
@@ -127,7 +127,8 @@ def without_torch(tmp_path_factory):
 def resolved():
     """Composes a job and resolves it for imagined hardware, without running it."""
     from expbench.config.compose import Composer
-    from expbench.config.resolve import Hardware, resolve
+    from expbench.config.machine import Hardware
+    from expbench.config.resolve import resolve
 
     def compose(*overrides, hardware=None, config_dir=None):
         composer = Composer(config_dir=config_dir)

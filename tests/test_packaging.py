@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "report": {"config", "results", "analysis"},
     "clusters": {"config", "results"},
     "sweep": {"config", "results", "analysis", "report", "clusters"},
-    "cli.py": {"config", "results", "analysis", "report", "sweep"},
+    "cli": {"config", "results", "analysis", "report", "sweep"},
     "models": {"config", "torch"},
     "parallel": {"config", "results", "models", "torch"},
     "engine": {"config", "results", "models", "parallel", "torch"},
@@ -40,7 +40,7 @@ def imported_layers(file):
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_run_one_way(layer):
     home = ROOT / "expbench" / layer
-    files = [home] if home.is_file() else list(home.rglob("*.py"))
+    files = list(home.rglob("*.py"))
     used = {other for file in files for other in imported_layers(file)}
     assert files and used - {layer} <= MAY_IMPORT[layer]
 

@@ -2,5 +2,5 @@
 name: local
 threads_per_rank: null   # null: an equal share of the cores
 start_method: auto       # fork ranks from a warm process where that is safe, else spawn them
-startup_timeout_s: 1800  # for a collective during start-up, compilation and warm-up
-step_timeout_s: 300      # for a collective once warm-up is over
+startup_timeout_s: 1800  # for start-up, and for each step of warm-up, which may compile
+step_timeout_s: 300      # for each timed step

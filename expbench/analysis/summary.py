@@ -7,6 +7,7 @@ from statistics import fmean, median
 from expbench.analysis.peaks import peak_tflops
 from expbench.analysis.statistics import summarize_times
 from expbench.analysis.warnings import measurement_warnings
+from expbench.config.resolve import oversubscription
 from expbench.config.schema import Job
 from expbench.results.samples import RankRecord, VerifyRecord
 from expbench.results.schema import (
@@ -53,6 +54,19 @@ def summarize(base: Result, job: Job, launches: Sequence[Ranks]) -> Result:
     )
     result.warnings = [*base.warnings, *measurement_warnings(job, result, launches)]
     return result
+
+
+def with_environment(result: Result, job: Job, environment: Environment) -> Result:
+    """Only the nodes themselves can say how many cores the ranks of a remote job have."""
+    warnings = list(result.warnings)
+    for node in environment.nodes if job.cluster.name != "local" else ():
+        key = "cluster.ranks_per_node" if node.ranks_on_cpus == len(node.ranks) else "world_size"
+        warnings += oversubscription(node.ranks_on_cpus, node.threads, node.cpus, key)
+    cluster = result.config["cluster"] | {"threads_per_rank": environment.threads}
+    config = result.config | {"cluster": cluster}
+    return replace(
+        result, environment=environment, config=config, warnings=list(dict.fromkeys(warnings))
+    )
 
 
 def with_verification(result: Result, record: VerifyRecord) -> Result:

@@ -12,6 +12,7 @@ from expbench.config.errors import ConfigError
 
 # -P keeps the working folder off the path, where a user's random.py would replace the real one.
 PYTHON_MODULE = (sys.executable, "-P", "-u", "-m")
+RUNNER = (*PYTHON_MODULE, "expbench.engine.runner")
 
 
 def ask_torch(env: Mapping[str, str], question: str, *arguments: str) -> Any:

@@ -188,7 +188,7 @@ class _CachingLoader(ConfigLoaderImpl):
 def _schema() -> DictConfig:
     """The schema as Hydra needs it: a frozen dataclass would make every key read-only."""
     schema = OmegaConf.structured(Job)
-    for node in (schema, *(schema[name] for name in (*GROUPS, "train"))):
+    for node in (schema, *(schema[name] for name in (*GROUPS, "train", "collectives"))):
         OmegaConf.set_readonly(node, None)
     for mapping in (schema.env, schema.model.args):
         OmegaConf.set_struct(mapping, False)  # new keys need no `+` here

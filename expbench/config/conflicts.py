@@ -9,7 +9,7 @@ from expbench.config.schema import ONE_STAGE_SCHEDULES, POWERSGD_PLAIN_STEPS, Jo
 
 
 def check_conflicts(job: Job) -> None:
-    for rules in (_data_parallel, _tensor_parallel, _pipeline, _compiler, _model):
+    for rules in (_data_parallel, _tensor_parallel, _pipeline, _compiler, _model, _collectives):
         for reason in rules(job):
             raise Conflict(reason)
 
@@ -131,6 +131,11 @@ def _model(job: Job) -> Iterator[str]:
             f"model.args.width={args['width']} gives each head an odd width, and rotary positions "
             f"turn pairs: make it a multiple of {2 * args['heads']}."
         )
+
+
+def _collectives(job: Job) -> Iterator[str]:
+    if job.task == "collectives" and job.ranks == 1 and "send_recv" in job.collectives.ops:
+        yield "send_recv needs two ranks: use world_size=2, or other collectives.ops."
 
 
 # Arguments that mean the same in every built-in model that has them.

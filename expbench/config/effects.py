@@ -23,21 +23,54 @@ def ignored_setting_warnings(job: Job, overridden: Collection[str]) -> list[str]
     return [
         f"{key} has no effect {reason}."
         for key, reason in inert_settings(job).items()
-        if key in overridden or settings[key] != defaults[key]
+        if key in overridden or (settings[key] != defaults[key] and reason != _NO_MODEL)
     ]
 
 
 def inert_settings(job: Job) -> dict[str, str]:
     """The keys that change nothing in this job, each with the end of a sentence that says why."""
     inert: dict[str, str] = {}
-    for rules in (_model, _data_parallel, _sharding, _model_parallel, _compiler, _train):
+    every = (_task, _cluster, _model, _data_parallel, _sharding, _model_parallel, _compiler, _train)
+    for rules in every:
         for group, names, reason in rules(job):
             for name in names.split():
-                inert.setdefault(f"{group}.{name}", reason)
+                inert.setdefault(f"{group}.{name}".lstrip("."), reason)
     return inert
 
 
 Rules = Iterator[tuple[str, str, str]]
+
+
+_NO_MODEL = "under task=collectives, which trains no model"
+_OVER_SSH = ("ssh", "mpi", "ec2")
+_CLUSTER_KEYS = {
+    ("slurm", *_OVER_SSH, "external"): "interface",
+    ("slurm", *_OVER_SSH): "ranks_per_node gpus_per_node setup python",
+    _OVER_SSH: "project export ssh_options",
+    ("ssh", "mpi"): "hosts hostfile",
+    ("mpi",): "mpirun_options",
+    ("slurm",): "allocation wait max_jobs partition account qos constraint job_name time_min "
+    "mem_gb cpus_per_rank gpu_type exclusive sbatch_options srun_options",
+    ("ec2",): "instance_type image region key_name user subnet security_groups placement_group "
+    "spot efa private_addresses self_destruct_min",
+}
+
+
+def _task(job: Job) -> Rules:
+    if job.task == "train":
+        yield "collectives", "ops sizes_mb", "without task=collectives"
+        return
+    groups = ("model.", "parallelism.", "compiler.", "profiler.", "train.", "verify")
+    yield "", " ".join(key for key in flatten(job) if key.startswith(groups)), _NO_MODEL
+
+
+def _cluster(job: Job) -> Rules:
+    name = job.cluster.name
+    for clusters, names in _CLUSTER_KEYS.items():
+        if name not in clusters:
+            yield "cluster", names, f"on cluster={name}: it is for {', '.join(clusters)}"
+    if job.device == "cpu":
+        yield "cluster", "gpu_type", "on CPU: set cluster.gpus_per_node"
 
 
 def _model(job: Job) -> Rules:

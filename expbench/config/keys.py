@@ -53,8 +53,12 @@ def spell(value: Any) -> str:
 
 
 def hide_secret(name: str, value: Any) -> Any:
-    if isinstance(value, str) and (_SECRET_NAME.search(name) or _URL_WITH_PASSWORD.search(value)):
-        return HIDDEN
+    if isinstance(value, str):
+        names = [name, *re.findall(r"([\w-]{1,64})\s*[:=]", value)]  # as in `export HF_TOKEN=...`
+        is_secret = any(_SECRET_NAME.search(each.replace("-", "_")) for each in names)
+        return HIDDEN if is_secret or _URL_WITH_PASSWORD.search(value) else value
+    if isinstance(value, list):
+        return [hide_secret(name, item) for item in value]
     if isinstance(value, dict):
         return {key: hide_secret(str(key), item) for key, item in value.items()}
     return value
@@ -63,6 +67,8 @@ def hide_secret(name: str, value: Any) -> Any:
 def without_secrets(job: Job) -> Job:
     """The job as it may appear in results, which get shared."""
     hidden = {"env": hide_secret("", job.env), "model.args": hide_secret("", job.model.args)}
+    for name in ("setup", "sbatch_options", "srun_options", "mpirun_options"):
+        hidden[f"cluster.{name}"] = hide_secret("", getattr(job.cluster, name))
     return updated(job, hidden)
 
 
@@ -72,7 +78,4 @@ def parse_override(override: str) -> tuple[str, str]:
     key = key.lstrip("+~")
     if value in ("True", "False"):  # as Hydra's sweeper respells them
         value = value.lower()
-    inline_mapping = value.startswith("{") and any(
-        _SECRET_NAME.search(name) for name in re.findall(r"(\w+)\s*:", value)
-    )
-    return key, HIDDEN if inline_mapping else hide_secret(key, value)
+    return key, hide_secret(key, value)

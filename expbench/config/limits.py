@@ -73,6 +73,33 @@ class OneOf:
         raise ConfigError(f"{key}={value} is not an option. {hint}")
 
 
+@dataclass(frozen=True)
+class Line:
+    """Text that goes into a script or a command, where a line break would start another."""
+
+    may_break: bool = False
+
+    def check(self, key: str, value: Any) -> Any:
+        if isinstance(value, dict | list) or value is None:
+            raise ConfigError(f"{key} holds {value}: put each item in quotes, as in ['ITEM'].")
+        text = str(value)
+        if "\0" in text or not (self.may_break or text.isprintable()):
+            raise ConfigError(f"{key}={text!r} holds a control character: write it on one line.")
+        return text
+
+
+@dataclass(frozen=True)
+class ListOf:
+    item: Limit
+    empty: bool = True
+
+    def check(self, key: str, value: Any) -> Any:
+        items = [] if value is None else value if isinstance(value, list) else [value]
+        if not (items or self.empty):
+            raise ConfigError(f"{key} is empty: give it one item or more.")
+        return [self.item.check(key, item) for item in items]
+
+
 def _letters(word: str) -> str:
     """So that LoopedBFS is looped_bfs."""
-    return re.sub(r"[\s_-]", "", word.lower())
+    return re.sub(r"[\s_/-]", "", word.lower())

@@ -1,11 +1,54 @@
-"""How much of this machine's CPU is ours."""
+"""What can be asked of this machine without torch."""
 
+import ctypes
 import math
 import os
+import platform
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 
 _TOPOLOGY = Path("/sys/devices/system/cpu")
+_PR_SET_PDEATHSIG = 1  # linux/prctl.h
 _CGROUP = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: int  # physical cores that we may use
+    cpus: int  # hardware threads that we may use
+    accelerator: str | None = None
+    accelerators: int = 0
+    requested_threads: int | None = None  # from OMP_NUM_THREADS
+
+
+def cpu_hardware(variables: Mapping[str, str]) -> Hardware:
+    threads = variables.get("OMP_NUM_THREADS", "")
+    requested = int(threads) if threads.isdecimal() else None
+    return Hardware(physical_cores(), usable_cpus(), requested_threads=requested)
+
+
+def package_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("expbench", "torch", "transformers", "triton", "numpy", "hydra-core"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def die_with_parent(number: int) -> None:
+    """Has Linux send this process that signal when its parent ends, however it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
+def cpu_identity() -> str:
+    """Equal for processes that share their cores, as containers on one machine may."""
+    machine = _read(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
+    return f"{machine} {sorted(_allowed())}"
 
 
 def usable_cpus(cgroup: Path = _CGROUP) -> int:

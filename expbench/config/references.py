@@ -30,6 +30,17 @@ def checked_reference(key: str, reference: str) -> str:
     return f"{where}:{function}"
 
 
+def source_file(reference: str) -> Path | None:
+    """The file that a reference stands for, unless it is part of an installed package."""
+    where = reference.rpartition(":")[0]
+    if _is_file(where):
+        return Path(where)
+    module = Path.cwd() / where.replace(".", "/")
+    candidates = (module.with_suffix(".py"), module / "__init__.py")
+    is_ours = where.startswith("expbench.")
+    return next((file for file in candidates if file.is_file() and not is_ours), None)
+
+
 def load_reference(reference: str) -> Callable[..., Any]:
     where, _, function = reference.rpartition(":")
     if not _is_file(where):
@@ -37,10 +48,10 @@ def load_reference(reference: str) -> Callable[..., Any]:
             sys.path.append(str(Path.cwd()))
         return getattr(importlib.import_module(where), function)
 
-    path = Path(where)
+    path = Path(where).absolute()
     sys.path.insert(0, str(path.parent))  # its neighbours import as they would for a script
     name = path.stem.replace(".", "_")
-    while (module := sys.modules.get(name)) and getattr(module, "__file__", None) != where:
+    while (module := sys.modules.get(name)) and getattr(module, "__file__", None) != str(path):
         name += "_"  # a file called random.py must not replace the real one
     if module is None:
         spec = importlib.util.spec_from_file_location(name, path)

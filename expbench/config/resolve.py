@@ -1,45 +1,45 @@
 """Filling in what a job leaves open, from the hardware that it will run on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from expbench.config.conflicts import check_conflicts
 from expbench.config.errors import Conflict
 from expbench.config.keys import updated
+from expbench.config.machine import Hardware
 from expbench.config.mesh import fewest_ranks, has_open_axis, with_axes, with_batch
 from expbench.config.schema import Job
 
 _RANKS_PER_CPU_LIMIT = 64  # far past oversubscription: a slip that would exhaust the machine
 
 
-@dataclass(frozen=True)
-class Hardware:
-    cores: int  # physical cores that we may use
-    cpus: int  # hardware threads that we may use
-    accelerator: str | None = None
-    accelerators: int = 0
-    requested_threads: int | None = None  # from OMP_NUM_THREADS
-
-
 def resolve(job: Job, hardware: Hardware) -> tuple[Job, list[str]]:
     """The job with nothing left open, and warnings. Raises Conflict if it cannot run."""
-    job = with_batch(with_axes(_with_ranks(job, hardware)))
-    job = _with_threads(job, hardware)
-    job, graphs_off = _without_unusable_cuda_graphs(job)
+    job, warnings = complete(
+        _with_threads(_with_ranks(with_device(job, hardware), hardware), hardware)
+    )
+    crowding = oversubscription(job.ranks, job.threads_per_rank, hardware.cpus, "world_size")
+    return job, [*warnings, *crowding]
+
+
+def complete(job: Job) -> tuple[Job, list[str]]:
+    """The same, once the device and the world size are known. Threads may stay open."""
+    job, graphs_off = _without_unusable_cuda_graphs(with_batch(with_axes(job)))
     check_conflicts(job)
-    warnings = (graphs_off, _oversubscription(job, hardware), *_caveats(job))
-    return job, [warning for warning in warnings if warning]
+    return job, [*filter(None, [graphs_off]), *_caveats(job)]
 
 
-def _with_ranks(job: Job, hardware: Hardware) -> Job:
+def with_device(job: Job, hardware: Hardware) -> Job:
     device = (hardware.accelerator or "cpu") if job.device == "auto" else job.device
     if device not in ("cpu", hardware.accelerator):
         raise Conflict(
             f"device={device}, but no {device} GPU is visible here: "
             f"use device={hardware.accelerator or 'cpu'}."
         )
+    return updated(job, {"device": device})
 
-    ranks = job.world_size
+
+def _with_ranks(job: Job, hardware: Hardware) -> Job:
+    device, ranks = job.device, job.world_size
     if not isinstance(ranks, int):
         takes_all = device != "cpu" and has_open_axis(job.parallelism)
         ranks = hardware.accelerators if takes_all else fewest_ranks(job.parallelism)
@@ -53,26 +53,30 @@ def _with_ranks(job: Job, hardware: Hardware) -> Job:
             f"world_size={ranks} is more than {_RANKS_PER_CPU_LIMIT} ranks for each of this "
             f"machine's {hardware.cpus} CPUs: use world_size={hardware.cores} or fewer."
         )
-    return updated(job, {"device": device, "world_size": ranks})
+    return updated(job, {"world_size": ranks})
 
 
 def _with_threads(job: Job, hardware: Hardware) -> Job:
-    share = max(1, hardware.cores // job.ranks)
-    threads = job.cluster.threads_per_rank or hardware.requested_threads or share
-    return updated(job, {"cluster.threads_per_rank": threads})
+    return updated(job, {"cluster.threads_per_rank": threads_for(job, job.ranks, hardware)})
 
 
-def _oversubscription(job: Job, hardware: Hardware) -> str | None:
-    if job.ranks * job.threads_per_rank <= hardware.cpus:
-        return None
-    if job.ranks > hardware.cpus:
-        mend = f"world_size={hardware.cpus}"
-    else:
-        mend = f"cluster.threads_per_rank={hardware.cpus // job.ranks}"
-    return (
-        f"The CPU is oversubscribed: {job.ranks} ranks x {job.threads_per_rank} threads on "
-        f"{hardware.cpus} cores, so times include waiting for a core. Use {mend} or fewer."
-    )
+def threads_for(job: Job, ranks: int, hardware: Hardware) -> int:
+    """For each of the `ranks` that share this hardware."""
+    share = max(1, hardware.cores // ranks)
+    if job.cluster.name == "slurm":
+        share = min(share, job.cluster.cpus_per_rank or share)
+    return job.cluster.threads_per_rank or hardware.requested_threads or share
+
+
+def oversubscription(ranks: int, threads: int, cpus: int, ranks_key: str) -> Iterator[str]:
+    if ranks * threads > cpus:
+        mend = (
+            f"{ranks_key}={cpus}" if ranks > cpus else f"cluster.threads_per_rank={cpus // ranks}"
+        )
+        yield (
+            f"The CPU is oversubscribed: {ranks} ranks x {threads} threads on {cpus} cores, so "
+            f"times include waiting for a core. Use {mend} or fewer."
+        )
 
 
 def _caveats(job: Job) -> Iterator[str]:

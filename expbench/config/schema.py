@@ -7,7 +7,7 @@ one class for all of its options, so that any key can be swept together with any
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from expbench.config.limits import EveryNth, OneOf, Real, Whole
+from expbench.config.limits import EveryNth, Line, ListOf, OneOf, Real, Whole
 
 CUSTOM_BUILDER = "expbench.models.custom:build"
 
@@ -15,6 +15,8 @@ Count = Annotated[int, Whole(1)]
 OptionalCount = Annotated[int | None, Whole(1)]
 CountOrAuto = Annotated[int | str, Whole(1, 2**20, auto=True)]
 Seconds = Annotated[float, Real()]
+OptionalLine = Annotated[str | None, Line()]
+Lines = Annotated[Any, ListOf(Line())]  # Any, so that Hydra takes a lone item too
 OptionalDtype = Annotated[str | None, OneOf("fp32", "bf16", "fp16")]
 
 
@@ -140,12 +142,75 @@ class Profiler:
 
 @dataclass(frozen=True)
 class Cluster:
-    name: Annotated[str, OneOf("local")] = "local"
+    name: Annotated[str, OneOf("local", "slurm", "ssh", "mpi", "ec2", "external")] = "local"
     threads_per_rank: Annotated[int | None, Whole(1, 4096)] = None
     start_method: Annotated[str, OneOf("auto", "spawn")] = "auto"
     startup_timeout_s: Seconds = 1800.0
     step_timeout_s: Seconds = 300.0
     peak_tflops: Annotated[float | None, Real()] = None
+
+    ranks_per_node: Annotated[int | None, Whole(1, 4096)] = None
+    gpus_per_node: Annotated[int, Whole(0, 4096)] = 0
+    interface: OptionalLine = None
+    setup: Annotated[Any, ListOf(Line(may_break=True))] = field(default_factory=list)
+    python: OptionalLine = None
+    dry_run: bool = False
+
+    # ssh and mpi
+    hosts: Lines = field(default_factory=list)
+    hostfile: OptionalLine = None
+    project: OptionalLine = "auto"
+    export: Lines = field(default_factory=list)
+    ssh_options: Lines = field(default_factory=list)
+    mpirun_options: Lines = field(default_factory=list)
+
+    # slurm
+    allocation: Annotated[str, OneOf("auto", "job", "sweep")] = "auto"
+    wait: bool = True
+    max_jobs: Count = 16
+    partition: OptionalLine = None
+    account: OptionalLine = None
+    qos: OptionalLine = None
+    constraint: OptionalLine = None
+    job_name: Annotated[str, Line()] = "expbench"
+    time_min: OptionalCount = None
+    mem_gb: Annotated[float | None, Real()] = None
+    cpus_per_rank: Annotated[int | None, Whole(1, 4096)] = None
+    gpu_type: OptionalLine = None
+    exclusive: bool = False
+    sbatch_options: Lines = field(default_factory=list)
+    srun_options: Lines = field(default_factory=list)
+
+    # ec2
+    instance_type: OptionalLine = None
+    image: OptionalLine = None
+    region: OptionalLine = None
+    key_name: OptionalLine = None
+    user: Annotated[str, Line()] = "ubuntu"
+    subnet: OptionalLine = None
+    security_groups: Lines = field(default_factory=list)
+    placement_group: OptionalLine = "auto"
+    spot: bool = False
+    efa: bool = True
+    private_addresses: bool = False
+    self_destruct_min: Count = 240
+
+    @property
+    def is_remote(self) -> bool:
+        return self.name not in ("local", "external")
+
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv")
+
+
+@dataclass(frozen=True)
+class Collectives:
+    ops: Annotated[Any, ListOf(OneOf(*COLLECTIVES), empty=False)] = field(
+        default_factory=lambda: list(COLLECTIVES)
+    )
+    sizes_mb: Annotated[Any, ListOf(Real(high=65536), empty=False)] = field(
+        default_factory=lambda: [2**-10, 2**-6, 0.25, 1, 4, 16, 64]
+    )
 
 
 @dataclass(frozen=True)
@@ -178,6 +243,8 @@ class Job:
     profiler: Profiler = field(default_factory=Profiler)
     cluster: Cluster = field(default_factory=Cluster)
     train: Train = field(default_factory=Train)
+    task: Annotated[str, OneOf("train", "collectives")] = "train"
+    collectives: Collectives = field(default_factory=Collectives)
     world_size: CountOrAuto = "auto"
     device: Annotated[str, OneOf("auto", "cpu", "cuda", "xpu")] = "auto"
     repeats: Annotated[int, Whole(1, 1000)] = 3

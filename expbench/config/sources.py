@@ -1,6 +1,5 @@
 """Where Hydra looks for YAML files, and how it reads them."""
 
-import codecs
 import re
 from itertools import takewhile
 from pathlib import Path
@@ -16,11 +15,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from expbench.config.errors import ConfigError
+from expbench.config.text import read_text
 
 _PACKAGE = Path(__file__).parents[1]
 # Inside the package in a wheel; beside it in a checkout.
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-MAX_BYTES = 1 << 20
 
 
 def search_path(config_path: str | None, config_dir: str | None) -> ConfigSearchPath:
@@ -51,7 +50,7 @@ class _YamlFolder(FileConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         file = Path(self.path, self._normalize_file_name(config_path))
-        text = _read_text(file)
+        text = read_text(file)
         try:
             header = self._get_header_dict(_header(text))
             config = OmegaConf.create(text)
@@ -72,17 +71,3 @@ def _header(text: str) -> str:
     """The `# @package` line, wherever it stands among the opening comments."""
     opening = takewhile(re.compile(r"\s*(#.*|---\s*|%YAML.*)?").fullmatch, text.splitlines())
     return "\n".join(filter(re.compile(r"\s*#\s*@package\b").match, opening))
-
-
-def _read_text(file: Path) -> str:
-    try:
-        if file.stat().st_size > MAX_BYTES:
-            raise ConfigError(f"{file} is over the {MAX_BYTES >> 20} MiB limit for a config file.")
-        data = file.read_bytes()
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{file} is not UTF-8 text: save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")

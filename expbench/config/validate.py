@@ -9,7 +9,8 @@ import msgspec
 
 from expbench.config.errors import ConfigError, suggest
 from expbench.config.keys import flatten, spell, updated
-from expbench.config.limits import OneOf, Real, Whole
+from expbench.config.limits import ListOf, OneOf, Real, Whole
+from expbench.config.nodes import checked_cluster
 from expbench.config.references import checked_reference
 from expbench.config.schema import Job, Model
 
@@ -28,7 +29,11 @@ _EXAMPLE_NAMES = {"hf": "openai-community/gpt2", "timm": "resnet18", "torchbench
 
 def validate(config: dict[str, Any]) -> Job:
     job: Job = _build(Job, config, prefix="")
-    changes = {"model": _checked_model(job.model), "env": _checked_env(job.env)}
+    changes: dict[str, Any] = {
+        "model": _checked_model(job.model),
+        "cluster": checked_cluster(job.cluster),
+        "env": _checked_env(job.env),
+    }
     if (backend := job.compiler.backend) and ":" in backend:
         changes["compiler.backend"] = checked_reference("compiler.backend", backend)
     return updated(job, changes)
@@ -66,8 +71,8 @@ def _value(hint: Any, value: Any, key: str) -> Any:
         return _build(hint, value, prefix=f"{key}.")
     if get_origin(hint) is dict and is_dataclass(item := get_args(hint)[1]) and value:
         return {str(name): _build(item, value[name], f"{key}.{name}.") for name in value}
-    if value is not None:
-        for limit in getattr(hint, "__metadata__", ()):
+    for limit in getattr(hint, "__metadata__", ()):
+        if value is not None or isinstance(limit, ListOf):
             value = limit.check(key, value)
     try:
         return msgspec.convert(value, hint)

@@ -3,19 +3,18 @@
 import os
 import platform
 import re
-import subprocess
-from importlib import metadata
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from expbench.config.keys import hide_secret
-from expbench.config.machine import physical_cores
+from expbench.config.machine import package_versions, physical_cores, usable_cpus
+from expbench.config.network import interfaces
 from expbench.config.schema import Job
-from expbench.results.schema import Environment
+from expbench.results.messages import Start
+from expbench.results.schema import Environment, Node
 
-_PACKAGES = ("expbench", "transformers", "triton", "numpy", "hydra-core")
 # Variables that change speed. Nothing else is read, and a name that hints at a secret is hidden.
 _VARIABLES = re.compile(
     r"(NCCL|RCCL|CCL|GLOO|FI|UCX|OMP|GOMP|KMP|MKL|DNNL|ONEDNN|MALLOC|CUBLAS|CUDNN|MIOPEN|HSA"
@@ -31,7 +30,6 @@ def describe_environment(job: Job, device: torch.device, start_method: str) -> E
     if device.type != "cpu":
         properties = torch.get_device_module(device).get_device_properties(device)
         name, memory = properties.name, properties.total_memory
-    commit = _git("describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
     return Environment(
         versions=_versions(device),
         hostname=platform.node(),
@@ -44,8 +42,6 @@ def describe_environment(job: Job, device: torch.device, start_method: str) -> E
         backend=str(dist.get_backend()),
         threads=torch.get_num_threads(),
         start_method=start_method,
-        git_commit=commit.removesuffix("-dirty") if commit else None,
-        git_dirty=commit.endswith("-dirty") if commit else None,
         variables={
             variable: hide_secret(variable, value)
             for variable, value in sorted(os.environ.items())
@@ -54,13 +50,27 @@ def describe_environment(job: Job, device: torch.device, start_method: str) -> E
     )
 
 
+def describe_node(start: Start, device: torch.device) -> Node:
+    devices = [_cpu_name()]
+    if device.type != "cpu":
+        module = torch.get_device_module(device)
+        devices = [module.get_device_name(index) for index in range(module.device_count())]
+    return Node(
+        name=start.name,
+        hostname=platform.node(),
+        ranks=start.ranks_on_host,
+        threads=start.threads,
+        cpus=usable_cpus(),
+        ranks_on_cpus=start.ranks_on_cpus,
+        devices=devices,
+        interface=start.interface,
+        address=interfaces()[start.interface],
+        versions=_versions(device),
+    )
+
+
 def _versions(device: torch.device) -> dict[str, str]:
-    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
-    for package in _PACKAGES:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            continue
+    versions = package_versions() | {"torch": str(torch.__version__)}
     if device.type == "cuda":
         runtime = "rocm" if torch.version.hip else "cuda"
         versions[runtime] = str(torch.version.hip or torch.version.cuda)
@@ -72,12 +82,3 @@ def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return match[1] if match else platform.machine()
-
-
-def _git(*arguments: str) -> str | None:
-    """Asked of the folder that the command was run in: the user's project."""
-    try:
-        done = subprocess.run(["git", *arguments], capture_output=True, text=True, timeout=10)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    return done.stdout.strip() if done.returncode == 0 else None

@@ -1,15 +1,16 @@
-"""Saying what went wrong in a rank, and which rank is at fault."""
+"""Saying what went wrong in a rank."""
 
+import re
 import signal
 import sysconfig
 import time
 import traceback
-from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from expbench.config.errors import ConfigError, Conflict
-from expbench.results.directory import RunDirectory
-from expbench.results.samples import LIVE_PREFIX, Failure, Launch
+from expbench.results.directory import is_disk_full, last_lines
+from expbench.results.messages import Failure
 from expbench.results.schema import Error, Status
 
 _MAX_MESSAGE = 2000
@@ -20,6 +21,7 @@ _LIBRARIES = (
 )
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
 _TIMED_OUT = ("timed out waiting", "collective operation timeout", "application timeout")
+_BROKEN_CONNECTION = ("by peer", "broken pipe", "remote process exited", "failed to recv")
 
 
 def describe_exception(error: BaseException, rank: int) -> Failure:
@@ -39,41 +41,38 @@ def describe_exception(error: BaseException, rank: int) -> Failure:
             "Some parameters got no gradient, which DDP does not expect: "
             "use parallelism.find_unused_parameters=true."
         )
-    return Failure(status, Error(rank, message + _MENDS.get(status, "")), at)
+    if is_disk_full(error):
+        message += "\n  The disk is full: free some space, then run `expbench resume`."
+    return Failure(status, Error(rank, message + _MENDS.get(status, "")), at, _is_echo(text))
 
 
-def first_failure(
-    directory: RunDirectory, launch: Launch, exit_codes: Mapping[int, int]
-) -> Failure:
-    """Of the ranks that ended by themselves, the one whose end made the others fail.
-
-    A rank records its exception before its connections close, so the earliest record is the cause.
-    One that died without a record had no such chance, and goes before them all.
-    """
-    failures = [
-        directory.read_failure(launch, rank) or _sudden_death(directory, rank, code)
-        for rank, code in exit_codes.items()
-    ]
-    return min(failures, key=lambda failure: failure.at)
-
-
-def _sudden_death(directory: RunDirectory, rank: int, exit_code: int) -> Failure:
-    log = directory.log_file(rank)
-    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+def sudden_death(log: Path, rank: int, exit_code: int, kernel_was_short: bool) -> Failure:
+    """A rank that ended without a word. It goes before any that had the time to complain."""
+    if exit_code == -signal.SIGKILL and kernel_was_short:
+        message = "The kernel killed the rank, because its node or job ran out of memory."
+        return Failure("oom", Error(rank, message + _MENDS["oom"]), at=0.0)
     if exit_code >= 0:
         message = f"The rank exited with status {exit_code} before it had finished."
     else:
         message = f"The rank was killed by {signal.Signals(-exit_code).name}."
-    if exit_code == -signal.SIGKILL:
-        message += " If you did not send it, the system probably ran out of memory."
-    # NCCL's watchdog reports a timeout in the log, then aborts the process.
-    telling = [
-        line for line in lines if not line.startswith(LIVE_PREFIX) and _status(line) != "failed"
-    ]
-    status = _status(telling[0]) if telling else "failed"
-    if telling:
-        message += f"\n  {telling[0][:_MAX_MESSAGE]}{_MENDS[status]}"
-    return Failure(status, Error(rank, message), at=0.0)
+    # NCCL's watchdog and the C++ runtime give their reason in the log, then abort.
+    lines = last_lines(log) if exit_code == -signal.SIGABRT else []
+    telling = [line for line in lines if _status(line) != "failed" or _is_echo(line)]
+    reason = telling[0][:_MAX_MESSAGE] if telling else ""
+    status = _status(reason)
+    message += f"\n  {reason}{_MENDS.get(status, '')}" if reason else ""
+    return Failure(status, Error(rank, message), at=0.0, is_echo=_is_echo(reason))
+
+
+def kernel_oom_kills() -> int:
+    with suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
+            return int(count[1])
+    return 0
+
+
+def _is_echo(text: str) -> bool:
+    return any(sign in text.lower() for sign in _BROKEN_CONNECTION)
 
 
 def _status(text: str) -> Status:

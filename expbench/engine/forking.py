@@ -10,7 +10,9 @@ from contextlib import suppress
 from expbench.config.schema import Job
 
 _CANARY_TIMEOUT_S = 60
-_RANK_MODULES = tuple(f"expbench.engine.{name}" for name in ("measure", "verify", "environment"))
+_RANK_MODULES = tuple(
+    f"expbench.engine.{name}" for name in ("measure", "verify", "collectives", "environment")
+)
 
 
 class Forker:

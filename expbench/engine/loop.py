@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from expbench.engine.clock import StepTime, Stopwatch
 from expbench.engine.memory import current_memory
+from expbench.engine.pulse import Pulse
 from expbench.engine.step import TrainStep
 from expbench.results.samples import LIVE_PREFIX
 
@@ -38,11 +39,12 @@ def run_step(step: TrainStep, device: torch.device) -> Sample:
     return Sample(time, loss, step.scaler.get_scale() < scale)
 
 
-def warm_up(step: TrainStep, device: torch.device) -> list[Sample]:
+def warm_up(step: TrainStep, device: torch.device, pulse: Pulse) -> list[Sample]:
     """A step that the gradient scaler skips changes no weight, so it is run again."""
     samples: list[Sample] = []
     retries = MAX_SCALER_RETRIES
     while len(samples) < step.job.train.warmup:
+        pulse.beat()
         sample = run_step(step, device)
         if sample.update_skipped and retries:
             retries -= 1
@@ -52,13 +54,14 @@ def warm_up(step: TrainStep, device: torch.device) -> list[Sample]:
 
 
 def timed_steps(
-    step: TrainStep, device: torch.device, steps: int | None, log_every: int
+    step: TrainStep, device: torch.device, pulse: Pulse, steps: int | None, log_every: int
 ) -> list[Sample]:
     """With `steps` open, the first few set the count."""
     samples: list[Sample] = []
     with _manual_garbage_collection():
         dist.barrier()
         while len(samples) < (steps or MIN_STEPS):
+            pulse.beat(is_in_step=bool(samples or step.job.train.warmup))  # or it must start up
             samples.append(run_step(step, device))
             gc.collect()
             if steps is None and len(samples) == MIN_STEPS:

@@ -15,6 +15,7 @@ from expbench.engine.build import build_step, build_workload
 from expbench.engine.compile import Compilation
 from expbench.engine.flops import FlopCounter
 from expbench.engine.profiler import record_trace
+from expbench.engine.pulse import Pulse
 from expbench.engine.step import TrainStep
 from expbench.models.nested import tensors_in
 from expbench.parallel.ddp import bucket_bytes
@@ -25,7 +26,7 @@ from expbench.results.schema import ModelFacts
 
 
 def measure(
-    job: Job, request: LaunchRequest, directory: RunDirectory, device: torch.device
+    job: Job, request: LaunchRequest, directory: RunDirectory, device: torch.device, pulse: Pulse
 ) -> RankRecord:
     mesh, compilation = build_mesh(job, device), Compilation(job)
     workload = build_workload(job)
@@ -43,7 +44,7 @@ def measure(
 
     precision.set_tf32(job)
     with precision.attention_backend(job):
-        record = _time(step, mesh, compilation, request.steps, facts)
+        record = _time(step, mesh, compilation, pulse, request.steps, facts)
         if request.launch == 0 and device.type == "cpu":
             record.memory.peak_bytes = memory.cpu_peak_bytes(step, device)
         if request.launch == 0 and job.profiler.trace:
@@ -55,13 +56,18 @@ def measure(
 
 
 def _time(
-    step: TrainStep, mesh: Mesh, compilation: Compilation, steps: int | None, facts: ModelFacts
+    step: TrainStep,
+    mesh: Mesh,
+    compilation: Compilation,
+    pulse: Pulse,
+    steps: int | None,
+    facts: ModelFacts,
 ) -> RankRecord:
     job, device = step.job, mesh.device
     on_accelerator = device.type != "cpu"
     after_build_bytes = memory.resident_bytes(step, device)
 
-    warm = loop.warm_up(step, device)
+    warm = loop.warm_up(step, device, pulse)
     compilation.end_warm_up()
     log_every = job.train.log_every
     if log_every is None:
@@ -74,10 +80,11 @@ def _time(
     groups = mesh.groups() + (pipeline.ties.groups() if pipeline else [])
     dist.barrier()
     if warm:  # otherwise the first timed step still has to start up and compile
-        _set_timeout(groups, job.cluster.step_timeout_s)
+        _set_timeout(groups, pulse.collective_timeout_s(is_in_step=True))
     started_at = time.time()
-    timed = loop.timed_steps(step, device, steps, log_every)
-    _set_timeout(groups, job.cluster.startup_timeout_s)
+    timed = loop.timed_steps(step, device, pulse, steps, log_every)
+    pulse.beat()
+    _set_timeout(groups, pulse.collective_timeout_s())
 
     usage = MemoryRecord(after_build_bytes, memory.peak_rss_bytes())
     if on_accelerator:

@@ -4,15 +4,21 @@ python -m expbench.engine.probe QUESTION < ARGUMENTS.json
 """
 
 import json
+import os
+import signal
+import socket
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+from datetime import timedelta
 from typing import Any
 
 import msgspec
 import torch
+import torch.distributed as dist
 
 from expbench.config.errors import ConfigError, Conflict
+from expbench.config.machine import die_with_parent
 from expbench.config.references import load_reference
 from expbench.config.schema import Job
 
@@ -49,9 +55,32 @@ def model(encoded_job: str) -> dict[str, Any]:
     return {"reads_tokens": workload.tokens_per_sample is not None}
 
 
-_QUESTIONS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (accelerators, backends, model)}
+def meeting(invitation: str, host: str, port: str, rank: str, ranks: str, timeout_s: str) -> str:
+    """Rank 0's invitation, on every rank of someone else's launch."""
+    is_host = rank == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    timeout = timedelta(seconds=float(timeout_s))
+    listener = None
+    if is_host and host == "127.0.0.1":  # the store by itself listens on every interface
+        listener = socket.create_server((host, int(port))).detach()
+    shared = dist.TCPStore(host, int(port), None, is_host, timeout, master_listen_fd=listener)
+    store = dist.PrefixStore(f"expbench/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", shared)
+    # Each rank counts its own visits, so that a script may call expbench more than once.
+    store = dist.PrefixStore(str(store.add(f"visits/{rank}", 1)), store)
+    if rank == "0":
+        store.set("invitation", invitation)
+        store.wait([f"seen/{other}" for other in range(1, int(ranks))])
+        return invitation
+    invitation = store.get("invitation").decode()
+    store.set(f"seen/{rank}", "")
+    return invitation
+
+
+_QUESTIONS: dict[str, Callable[..., Any]] = {
+    question.__name__: question for question in (accelerators, backends, model, meeting)
+}
 
 if __name__ == "__main__":
+    die_with_parent(signal.SIGKILL)
     arguments = json.load(sys.stdin)
     with redirect_stdout(sys.stderr):
         answer = _QUESTIONS[sys.argv[1]](*arguments)

@@ -1,27 +1,32 @@
 """A rank's process: joining the others, measuring, and leaving a record however it ends."""
 
-import ctypes
 import faulthandler
 import os
 import signal
 import socket
 import sys
+import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from expbench.config.errors import ConfigError
+from expbench.config.machine import die_with_parent
+from expbench.config.network import LOOPBACK
 from expbench.config.schema import Job
 from expbench.engine.failures import describe_exception
+from expbench.engine.pulse import Pulse
 from expbench.results.directory import RunDirectory, write_json
-from expbench.results.samples import LaunchRequest
+from expbench.results.messages import Done, Failure, Start
 
 if TYPE_CHECKING:
     import torch
 
-_PR_SET_PDEATHSIG = 1  # linux/prctl.h
+STACK_SIGNAL = signal.SIGUSR1
 
 
 @dataclass(frozen=True)
@@ -30,80 +35,105 @@ class Seat:
 
     rank: int
     local_rank: int
-    local_ranks: int
-    address: tuple[str, int]  # of the store
+    start: Start
+    directory: RunDirectory
     listener: socket.socket | None  # rank 0 serves the store on it
     compile_cache: Path
     start_method: str
     runner_pid: int
+    pulse: Pulse
+    report: Connection  # for Done or a Failure; not a file, since the disk may be the cause
+    stack: Connection
 
 
-def main(request: LaunchRequest, seat: Seat) -> NoReturn:
-    directory = RunDirectory(Path(request.directory))
-    status = 1
+def main(seat: Seat) -> NoReturn:
+    outcome: Done | Failure = Done()
     try:
-        _detach(seat.runner_pid, directory.log_file(seat.rank))
-        name = "Verification" if request.launch == "verify" else f"Launch {request.launch + 1}"
+        _detach(seat)
+        launch = seat.start.request.launch
+        name = "Verification" if launch == "verify" else f"Launch {launch + 1}"
         print(f"{name}, rank {seat.rank}, process {os.getpid()}")
-        _run(request, seat, directory)
-        status = 0
+        _run(seat)
     except BaseException as error:
-        failure = describe_exception(error, seat.rank)
-        traceback.print_exc()
-        write_json(directory.failure_file(request.launch, seat.rank), failure)
-    finally:
+        outcome = describe_exception(error, seat.rank)
         with suppress(OSError, ValueError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(status)  # tearing down DDP and its process group can deadlock
+            traceback.print_exc()
+        _report(seat, outcome)  # from here, where the error keeps the model and its groups alive
+    _report(seat, outcome)
 
 
-def _run(request: LaunchRequest, seat: Seat, directory: RunDirectory) -> None:
+def _report(seat: Seat, outcome: Done | Failure) -> NoReturn:
+    """And waits for the runner to end us.
+
+    Leaving would break the connections of peers that are still at work, and tearing down DDP and
+    its process group can deadlock.
+    """
+    with suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    with suppress(OSError):
+        seat.report.send(outcome)
+    while os.getppid() == seat.runner_pid:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _run(seat: Seat) -> None:
     # Imported here so that a spawned rank logs a broken installation like any other failure.
-    import torch.distributed as dist
-
-    from expbench.engine.environment import describe_environment
+    from expbench.engine.collectives import measure_collectives
+    from expbench.engine.environment import describe_environment, describe_node
     from expbench.engine.internals import use_compile_cache
     from expbench.engine.measure import measure
     from expbench.engine.verify import verify
 
+    directory, request = seat.directory, seat.start.request
     job = directory.read_job()
     use_compile_cache(seat.compile_cache)
     device = _join(job, seat)
-    if seat.rank == 0 and request.launch in (0, "verify"):
-        write_json(directory.environment_file, describe_environment(job, device, seat.start_method))
-    record = (
-        verify(job, device)
-        if request.launch == "verify"
-        else measure(job, request, directory, device)
-    )
+    if seat.rank == seat.start.ranks_on_host[0] and request.launch in (0, "verify"):
+        write_json(directory.node_file(seat.rank), describe_node(seat.start, device))
+        if seat.rank == 0:
+            environment = describe_environment(job, device, seat.start_method)
+            write_json(directory.environment_file, environment)
+    record: object
+    if job.task == "collectives":
+        record = measure_collectives(job, device, seat.pulse)
+    elif request.launch == "verify":
+        record = verify(job, device, seat.pulse)
+    else:
+        record = measure(job, request, directory, device, seat.pulse)
     write_json(directory.record_file(request.launch, seat.rank), record)
-    # Nobody leaves while a peer still needs them. Whoever is first out closes its connections on
-    # the rest, whose records are safe by then.
-    with suppress(RuntimeError):
-        dist.barrier()
 
 
 def _join(job: Job, seat: Seat) -> "torch.device":
     import torch
     import torch.distributed as dist
 
-    host, port = seat.address
+    start, (host, port) = seat.start, seat.start.store
+    variables = {"GLOO_SOCKET_IFNAME": start.interface}
+    if start.interface == LOOPBACK or job.cluster.interface:  # otherwise NCCL knows best
+        variables["NCCL_SOCKET_IFNAME"] = f"={start.interface}"
     os.environ.update(
+        variables | job.env,
         RANK=str(seat.rank),
         LOCAL_RANK=str(seat.local_rank),
         WORLD_SIZE=str(job.ranks),
-        LOCAL_WORLD_SIZE=str(seat.local_ranks),
+        LOCAL_WORLD_SIZE=str(len(start.ranks_on_host)),
         MASTER_ADDR=host,
         MASTER_PORT=str(port),
     )
-    torch.set_num_threads(job.threads_per_rank)
+    torch.set_num_threads(start.threads)
     device = torch.device("cpu")
     if job.device != "cpu":
+        if seat.local_rank >= (visible := torch.get_device_module(job.device).device_count()):
+            raise ConfigError(
+                f"{start.name} shows {visible} {job.device} GPUs for {len(start.ranks_on_host)} "
+                "ranks: check cluster.gpus_per_node, and that each rank sees all of a node's GPUs."
+            )
         device = torch.device(job.device, seat.local_rank)
         torch.accelerator.set_device_index(device)
 
-    timeout = timedelta(seconds=job.cluster.startup_timeout_s)
+    timeout = timedelta(seconds=seat.pulse.collective_timeout_s())
     store = dist.TCPStore(
         host,
         port,
@@ -123,15 +153,17 @@ def _join(job: Job, seat: Seat) -> "torch.device":
     return device
 
 
-def _detach(runner_pid: int, log_file: Path) -> None:
+def _detach(seat: Seat) -> None:
     """Own a process group, so that the runner can end all we start, and die with the runner."""
     os.setpgid(0, 0)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != runner_pid:
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, signal.SIG_DFL)
+    die_with_parent(signal.SIGKILL)
+    if os.getppid() != seat.runner_pid:
         os._exit(1)
+    faulthandler.register(STACK_SIGNAL, seat.stack.fileno())
 
+    log_file = seat.directory.log_file(seat.rank)
     log_file.parent.mkdir(exist_ok=True)
     with log_file.open("ab") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())

@@ -1,130 +1,157 @@
-"""The node runner: starts fresh ranks for each launch, and ends them all if one fails.
+"""The node runner: starts fresh ranks for each launch, watches them, and ends them.
 
-    python -m expbench.engine.runner SCRATCH
+    python -m expbench.engine.runner
 
-Each line of standard input is a LaunchRequest, answered by a line on standard output: null, or the
-Failure. The end of the input means that the driver is done or dead, and stops everything.
+It speaks results.messages on standard input and output. The end of the input means that the driver
+is done or dead, and stops everything.
 """
 
 import hashlib
-import multiprocessing
 import os
 import shutil
 import signal
 import socket
 import sys
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+import tempfile
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import wait
-from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, BinaryIO
 
 import msgspec
 
-from expbench.engine import rank
-from expbench.engine.failures import first_failure
+from expbench.config import machine, network
+from expbench.engine.crew import Crew
 from expbench.engine.forking import Forker
+from expbench.engine.mirror import Mirror
+from expbench.results import messages
 from expbench.results.directory import RunDirectory
-from expbench.results.samples import Failure, Launch, LaunchRequest
 
-_LOOPBACK = "127.0.0.1"
-# After a failure, for a rank that is the true cause but was slower to die than its peers.
-_GRACE_S = 0.5
-# A rank's death normally wakes us at once, but not while a child of its own holds its pipe.
-_CHECK_INTERVAL_S = 1.0
+_BEAT_S = 1.0  # seldom, since waking takes a core from the ranks
+
+
+class Line:
+    """Our two pipes, moved aside, where neither a library's print nor input() reaches them."""
+
+    def __init__(self) -> None:
+        self._input = os.fdopen(os.dup(0), "rb", buffering=0)  # unbuffered, so it can be waited on
+        self._output = os.fdopen(os.dup(1), "wb")
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+
+    def fileno(self) -> int:
+        return self._input.fileno()
+
+    def receive(self) -> messages.Message:
+        if (message := messages.decode(self._input.readline())) is None:
+            raise EOFError
+        return message
+
+    def send(self, *outgoing: messages.Message) -> None:
+        for message in outgoing:
+            self._output.write(messages.encode(message))
+        self._output.flush()
 
 
 class Runner:
-    def __init__(self, scratch: Path, requests: BinaryIO) -> None:
-        self._scratch = scratch
-        self._requests = requests
+    def __init__(self, line: Line, token: str) -> None:
+        self._line = line
         self._forker = Forker()
+        self._prefix = f"expbench-{token}-"
 
-    def launch(self, request: LaunchRequest) -> Failure | None:
-        directory = RunDirectory(Path(request.directory))
-        job = directory.read_job()
-        start_method = self._forker.prepare(job)
-        context: Any = multiprocessing.get_context(start_method)
-        cache = self._scratch / hashlib.sha256(os.fsencode(directory.path)).hexdigest()[:16]
-
-        ranks: list[BaseProcess] = []
+    def serve(self) -> None:
+        keeps_caches = False
         try:
-            # Bound here and handed over, so that no other program can take the port meanwhile.
-            with socket.create_server((_LOOPBACK, 0)) as listener:
-                for number in range(job.ranks):
-                    seat = rank.Seat(
-                        rank=number,
-                        local_rank=number,
-                        local_ranks=job.ranks,
-                        address=listener.getsockname(),
-                        listener=listener if number == 0 else None,
-                        compile_cache=cache,
-                        start_method=start_method,
-                        runner_pid=os.getpid(),
-                    )
-                    ranks.append(context.Process(target=rank.main, args=(request, seat)))
-                    ranks[-1].start()
-            failed = self._watch(ranks, directory, request.launch)
+            while isinstance(message := self._line.receive(), messages.Prepare):
+                self._launch(message)
+            keeps_caches = isinstance(message, messages.Leave)
         finally:
-            _end(ranks)
+            for folder in (
+                () if keeps_caches else Path(tempfile.gettempdir()).glob(self._prefix + "*")
+            ):
+                shutil.rmtree(folder, ignore_errors=True)
 
-        if failed or request.launch in ("verify", job.repeats - 1):  # launch 0 must start cold
-            shutil.rmtree(cache, ignore_errors=True)
-        return first_failure(directory, request.launch, failed) if failed else None
+    def _launch(self, prepare: messages.Prepare) -> None:
+        job, line = prepare.job, self._line
+        start_method = self._forker.prepare(job)
+        with ExitStack() as stack:
+            # Bound here and handed over, so that no other program can take the port meanwhile.
+            listener = None
+            if prepare.listen_on:
+                listener = stack.enter_context(socket.create_server((prepare.listen_on, 0)))
+            line.send(messages.Ready(listener.getsockname()[1] if listener else None))
+            if not isinstance(start := line.receive(), messages.Start):
+                raise EOFError
 
-    def _watch(
-        self, ranks: Sequence[BaseProcess], directory: RunDirectory, launch: Launch
-    ) -> dict[int, int]:
-        """Waits for the launch to end, and returns the exit codes of the ranks that failed."""
-        deadline = None
+            directory, mirror = RunDirectory(Path(start.request.directory)), None
+            if start.is_mirrored:
+                scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="expbench-"))
+                directory = RunDirectory(Path(scratch))
+                directory.write_job(job)
+                mirror = Mirror(directory)
+            cache = self._compile_cache(start)
+            with Crew(job, start, directory, listener, cache, start_method) as crew:
+                self._watch(crew, mirror)
+            for chunk in mirror.everything_else() if mirror else ():
+                line.send(chunk)
+        if not crew.is_done or start.request.launch in ("verify", job.repeats - 1):
+            shutil.rmtree(cache, ignore_errors=True)  # launch 0 must start cold
+        line.send(messages.Ended())
+
+    def _watch(self, crew: Crew, mirror: Mirror | None) -> None:
         while True:
-            codes = [process.exitcode for process in ranks]
-            failed = {
-                number: code
-                for number, code in enumerate(codes)
-                if code is not None and not directory.record_file(launch, number).exists()
-            }
-            running = [p.sentinel for p, code in zip(ranks, codes, strict=True) if code is None]
-            if failed and deadline is None:
-                deadline = time.monotonic() + _GRACE_S
-            timeout = _CHECK_INTERVAL_S if deadline is None else deadline - time.monotonic()
-            if not running or timeout <= 0:
-                return failed
-            ready = wait([self._requests.fileno(), *running], timeout)
-            if self._requests.fileno() in ready:
-                raise EOFError  # nothing is sent during a launch, so the driver has gone
-            for process in ranks:
-                if process.sentinel in ready:
-                    process.join(_GRACE_S)  # its pipe closes a moment before it can be reaped
+            ready = wait([self._line.fileno(), *crew.handles()], _BEAT_S)
+            self._line.send(
+                *(mirror.new_log_lines() if mirror else ()), *crew.news(), messages.Beat()
+            )
+            if self._line.fileno() in ready:
+                if not isinstance(self._line.receive(), messages.Dump):
+                    return
+                self._line.send(messages.Stacks(crew.stacks()))
+
+    def _compile_cache(self, start: messages.Start) -> Path:
+        owner = os.fsencode(f"{start.request.directory} {start.ranks[0]}")
+        return Path(tempfile.gettempdir(), self._prefix + hashlib.sha256(owner).hexdigest()[:16])
 
 
-def _end(ranks: Sequence[BaseProcess]) -> None:
-    started = [(process, process.pid) for process in ranks if process.pid]
-    for process, pid in started:
-        process.kill()
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)  # what it started: compilers, data loaders
-    for process, _ in started:
-        process.join()
-        process.close()
+def _greeting() -> messages.Greeting:
+    """Libraries and the loader read variables as they start, so new ones take a new process."""
+    if len(sys.argv) > 1:
+        return msgspec.json.decode(sys.argv[1], type=messages.Greeting)
+    with open(0, "rb", buffering=0, closefd=False) as stream:
+        greeting = messages.decode(stream.readline())
+    if not isinstance(greeting, messages.Greeting):
+        raise EOFError
+    if not greeting.variables.items() <= os.environ.items():
+        public = msgspec.json.encode(msgspec.structs.replace(greeting, variables={}))
+        arguments = [sys.executable, *sys.orig_argv[1:], public.decode()]
+        os.execve(sys.executable, arguments, os.environ | greeting.variables)
+    return greeting
+
+
+def _hello(greeting: messages.Greeting) -> messages.Hello:
+    interfaces, interface = network.interfaces(), greeting.interface
+    if interface is None:
+        interface = (
+            network.choose_interface(greeting.toward) if greeting.toward else network.LOOPBACK
+        )
+    return messages.Hello(
+        versions=machine.package_versions(),
+        hardware=machine.cpu_hardware(os.environ),
+        cpu_identity=machine.cpu_identity(),
+        interfaces=interfaces,
+        interface=interface if interface in interfaces else None,
+    )
 
 
 def main() -> None:
-    scratch = Path(sys.argv[1])
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    # Move our two pipes aside, where neither a library's print nor a model's input() reaches them.
-    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
-
-    runner = Runner(scratch, requests)
-    with suppress(EOFError, BrokenPipeError):
-        for line in requests:
-            failure = runner.launch(msgspec.json.decode(line, type=LaunchRequest))
-            replies.write(msgspec.json.encode(failure) + b"\n")
-    shutil.rmtree(scratch, ignore_errors=True)
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    with suppress(EOFError, ConnectionError):
+        greeting = _greeting()
+        line = Line()
+        line.send(_hello(greeting))
+        Runner(line, greeting.token).serve()
+    os._exit(0)  # unloading torch takes a second
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from expbench.engine import precision
 from expbench.engine.build import build_step, build_workload, seed_all
 from expbench.engine.compile import Compilation
 from expbench.engine.loop import MAX_SCALER_RETRIES
+from expbench.engine.pulse import Pulse
 from expbench.engine.reference import Reference, turn_off_dropout
 from expbench.engine.tolerances import Errors, norm, relative_error, share, tolerances
 from expbench.models.batches import replica_seed
@@ -39,10 +40,11 @@ class _Slot(NamedTuple):
     blank: Tensor  # its shape and type, on meta
 
 
-def verify(job: Job, device: torch.device) -> VerifyRecord:
+def verify(job: Job, device: torch.device, pulse: Pulse) -> VerifyRecord:
     comparison = _Comparison(job, device)
     comparison.copy_weights()
     for number in range(1, STEPS + 1):
+        pulse.beat()
         comparison.take_step(number)
         if comparison.errors.first_miss:
             break

@@ -14,7 +14,9 @@ from rich.text import Text
 
 from expbench.report.wording import (
     counted,
+    describe_error,
     describe_job,
+    describe_place,
     describe_verification,
     figure,
     varying_keys,
@@ -38,19 +40,19 @@ class Progress:
         self._task = self._bar.add_task("")
         self._live: Live | None = None
 
-    def announce(self, jobs: Sequence[Result], directory: Path) -> None:
+    def announce(self, jobs: Sequence[Result], directory: Path | None) -> None:
+        """`directory` is None in a dry run."""
         self._jobs += jobs
         self._keys = varying_keys(self._jobs)
         running = [job for job in jobs if not job.error]
-        places = dict.fromkeys(
-            f"{job.config['device']} (cluster={job.config['cluster']['name']})" for job in running
-        )
-        self._say(f"Running {counted(len(running), 'job')} on {', '.join(places)} in {directory}")
+        places = ", ".join(dict.fromkeys(map(describe_place, running)))
+        what = f"{counted(len(running), 'job')} on {places}"
+        self.say(f"Running {what} in {directory}" if directory else f"A dry run of {what}")
         for job in jobs:
             outline = f"skipped. {job.error.message}" if job.error else describe_job(job)
-            self._say(f"  {self._name(job)}: {outline}")
+            self.say(f"  {self._name(job)}: {outline}")
         for warning in dict.fromkeys(warning for job in jobs for warning in job.warnings):
-            self._say(f"warning: {warning}")
+            self.say(f"warning: {warning}")
 
     @contextmanager
     def running(self, launches: int) -> Iterator[None]:
@@ -80,9 +82,9 @@ class Progress:
             if line.startswith(LIVE_PREFIX):
                 self._live_line = line.removeprefix(LIVE_PREFIX)
                 if not self._live:
-                    self._say(f"    {self._live_line}")
+                    self.say(f"    {self._live_line}")
             elif self._show_whole_log:
-                self._say(line)
+                self.say(line)
         self._draw()
 
     def launch_ended(self, result: Result, directory: RunDirectory) -> None:
@@ -91,19 +93,29 @@ class Progress:
             self._done += result.config["repeats"] - (
                 -1 if self._launch == "verify" else self._launch
             )
-            rank = result.error.rank
-            where = "" if rank is None else f" on rank {rank}"
-            log = "" if rank is None else f"\n  Its log is {directory.log_file(rank)}"
-            text = f"{self._label}: {result.status}{where}: {result.error.message}{log}"
-            self._say(f"[{self._done}/{self._total}] {text}", is_error=True)
+            text = f"{self._label}: {describe_error(result, directory)}"
+            self.say(f"[{self._done}/{self._total}] {text}", is_error=True)
             return
         self._done += 1
         if not self._live:
             if self._launch == "verify":
                 outcome = describe_verification(result)
-            else:
+            elif result.launches:
                 outcome = f"{figure(median(result.launches[-1].step_ms))} ms a step"
-            self._say(f"[{self._done}/{self._total}] {self._label}: {outcome}")
+            else:
+                outcome = "done"
+            self.say(f"[{self._done}/{self._total}] {self._label}: {outcome}")
+
+    def news(self, jobs: Sequence[Result], text: str) -> None:
+        """Of jobs that another driver runs."""
+        self.say(f"{self._name(jobs[0]) if len(jobs) == 1 else counted(len(jobs), 'job')}: {text}")
+
+    def job_ended(self, result: Result, directory: RunDirectory) -> None:
+        if result.error:
+            self.say(f"{self._name(result)}: {describe_error(result, directory)}", is_error=True)
+        else:
+            pace = f", {figure(result.step_ms.median)} ms a step" if result.step_ms else ""
+            self.news([result], result.status + pace)
 
     def _name(self, result: Result) -> str:
         if len(self._jobs) == 1:
@@ -117,7 +129,7 @@ class Progress:
             view = Group(self._bar.get_renderable(), Text(self._label), Text(self._live_line))
             self._live.update(view, refresh=True)
 
-    def _say(self, text: str, is_error: bool = False) -> None:
+    def say(self, text: str, is_error: bool = False) -> None:
         if self._live:
             self._live.console.print(Text(text, "red" if is_error else ""), soft_wrap=True)
         elif not self._quiet:

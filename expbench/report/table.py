@@ -1,27 +1,24 @@
 """What a command ends with: a table sorted by throughput, then reasons and warnings."""
 
-import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import shlex
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rich import box
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from expbench.analysis.statistics import relative_error
+from expbench.report.terminal import grid, show
 from expbench.report.wording import (
     VERDICTS,
     counted,
     describe_verification,
     figure,
+    placement_note,
     size,
     varying_keys,
 )
-from expbench.results.schema import Result
-
-_UNLIMITED_WIDTH = 10_000  # a file or a pipe has no edge to wrap at
+from expbench.results.schema import OPEN, Result
 
 
 def _interval(result: Result) -> str:
@@ -47,17 +44,79 @@ _COLUMNS: dict[str, Callable[[Result], str]] = {
 
 
 def print_results(results: Sequence[Result], directory: Path) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH, highlight=False)
-    table = _table(results)
-    # Better to run over a narrow terminal's edge than to cut a figure short.
-    roomy = console.options.update_width(_UNLIMITED_WIDTH)
-    console.width = max(console.width, console.measure(table, options=roomy).maximum)
-    console.print()
-    console.print(table)
-    console.print()
+    is_training = any(result.config["task"] == "train" for result in results)
+    tables = [_table(results)] if is_training or len(results) > 1 else []
+    tables += [_collectives(results)] if any(result.collectives for result in results) else []
     details = _details(results[0]) if len(results) == 1 else ()
-    for line in (*details, *_notes(results), f"Results are in {directory}"):
-        console.print(Text(line), soft_wrap=True)
+    lines = [*details, *_fits(results), *_notes(results), *_placement(results)]
+    if any(result.status in OPEN for result in results):
+        lines.append(f"Not finished: see `expbench status {shlex.quote(str(directory))}`.")
+    show(tables, [*lines, f"Results are in {directory}"])
+
+
+def print_status(results: Sequence[Result], in_slurm: Mapping[str, str]) -> None:
+    keys = varying_keys(results)
+    rows = [
+        [
+            result.name,
+            *(result.overrides.get(key, "") for key in keys),
+            result.status,
+            f"{result.launches_done}/{result.config['repeats']}",
+            _headline(result) if result.error else in_slurm.get(result.name, ""),
+        ]
+        for result in results
+    ]
+    show([grid(["job", *keys, "status", "launches", ""], [], rows)], [])
+
+
+def print_nodes(result: Result) -> None:
+    rows = [
+        [
+            node.name,
+            ",".join(map(str, node.ranks)),
+            ", ".join(f"{count} x {name}" for name, count in Counter(node.devices).items()),
+            f"{node.interface} {node.address}",
+            ", ".join(f"{package} {version}" for package, version in node.versions.items()),
+        ]
+        for node in (result.environment.nodes if result.environment else ())
+    ]
+    lines = [
+        f"{row.op} of {size(row.bytes)}: {figure(row.time_us / 1000)} ms"
+        + (f", {figure(row.busbw_gb_s)} GB/s of bus bandwidth" if row.busbw_gb_s else "")
+        + f", {counted(row.wrong, 'wrong value')}"
+        for row in result.collectives
+    ]
+    tables = [grid(["node", "ranks", "devices", "interface", "versions"], [], rows)] if rows else []
+    show(tables, [*lines, *_notes([result])])
+
+
+def _collectives(results: Sequence[Result]) -> Table:
+    names = ["job"] if len(results) > 1 else []
+    rows = [
+        [
+            *(result.name for _ in names),
+            row.op,
+            size(row.bytes),
+            *map(figure, (row.time_us, row.algbw_gb_s, row.busbw_gb_s)),
+            str(row.wrong),
+        ]
+        for result in results
+        for row in result.collectives
+    ]
+    return grid([*names, "op"], ["size", "time µs", "algbw GB/s", "busbw GB/s", "wrong"], rows)
+
+
+def _fits(results: Sequence[Result]) -> Iterator[str]:
+    for result in results:
+        job = f" (job {result.name})" if len(results) > 1 else ""
+        for fit in result.collective_fits:
+            rate = f", then {figure(fit.busbw_gb_s)} GB/s of busbw" if fit.busbw_gb_s else ""
+            yield f"{fit.op}{job}: {figure(fit.latency_us)} µs of latency{rate}"
+
+
+def _placement(results: Sequence[Result]) -> Iterator[str]:
+    if note := placement_note(results):
+        yield f"note: {note}"
 
 
 def _table(results: Sequence[Result]) -> Table:
@@ -67,20 +126,23 @@ def _table(results: Sequence[Result]) -> Table:
     columns = {name: cell for name, cell in _COLUMNS.items() if any(map(cell, results))}
     names = ["job"] if len(results) > 1 else []
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in (*names, *labels, "status"):
-        table.add_column(Text(heading))
-    for heading in columns:
-        table.add_column(heading.replace(" ", "\n") if keys else heading, justify="right")
-    for result in sorted(results, key=_rank):
-        cells = [
+    rows = [
+        [
             *(result.name for _ in names),
             *(result.overrides.get(key, "") for key in keys),
             result.status,
             *(cell(result) for cell in columns.values()),
         ]
-        table.add_row(*map(Text, cells), style=None if result.status == "ok" else "dim")
-    return table
+        for result in sorted(results, key=_rank)
+    ]
+    figures = [heading.replace(" ", "\n") if keys else heading for heading in columns]
+    return grid([*names, *labels, "status"], figures, rows)
+
+
+def _headline(result: Result) -> str:
+    assert result.error is not None
+    rank = "" if result.error.rank is None else f"rank {result.error.rank}: "
+    return rank + result.error.message.partition("\n")[0]
 
 
 def _rank(result: Result) -> tuple[bool, float]:
@@ -121,9 +183,7 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
     notes: dict[tuple[str, str], list[str]] = defaultdict(list)
     for result in results:
         if result.error:
-            rank = "" if result.error.rank is None else f"rank {result.error.rank}: "
-            headline = result.error.message.partition("\n")[0]
-            notes[result.status, rank + headline].append(result.name)
+            notes[result.status, _headline(result)].append(result.name)
         for warning in result.warnings:
             notes["warning", warning].append(result.name)
     for (kind, text), names in sorted(notes.items(), key=lambda note: note[0][0] == "warning"):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from expbench.results.directory import RunDirectory
 from expbench.results.schema import Result
 
 VERDICTS = {True: "passed", False: "failed", None: "lossy"}
@@ -14,8 +15,45 @@ def varying_keys(results: Sequence[Result]) -> list[str]:
     return [key for key in keys if len({result.overrides.get(key) for result in results}) > 1]
 
 
+def describe_place(result: Result) -> str:
+    cluster = result.config["cluster"]
+    is_remote = cluster["name"] not in ("local", "external")
+    why = f", cluster.gpus_per_node={cluster['gpus_per_node']}" if is_remote else ""
+    return f"{result.config['device']} (cluster={cluster['name']}{why})"
+
+
+def placement_note(results: Sequence[Result]) -> str | None:
+    """For a ranking whose jobs did not all start from the same nodes."""
+    places = {
+        result.name: [node.name for node in result.environment.nodes]
+        for result in results
+        if result.status == "ok" and result.environment and result.environment.nodes
+    }
+    widest = max(places.values(), key=len, default=[])
+    if all(nodes == widest[: len(nodes)] for nodes in places.values()):
+        return None
+    listing = "; ".join(f"job {name}: {','.join(places[name])}" for name in list(places)[:6])
+    return (
+        f"These jobs ran on different nodes ({listing}{'; ...' * (len(places) > 6)}), which may "
+        "differ in speed. On Slurm, cluster.allocation=sweep runs them all on one set."
+    )
+
+
+def describe_error(result: Result, directory: RunDirectory) -> str:
+    assert result.error is not None
+    if (rank := result.error.rank) is None:
+        return f"{result.status}: {result.error.message}"
+    log = directory.log_file(rank)
+    return f"{result.status} on rank {rank}: {result.error.message}\n  Its log is {log}"
+
+
 def describe_job(result: Result) -> str:
     config = result.config
+    ranks = counted(config["world_size"], config["device"] + " rank")
+    if per_node := config["cluster"]["ranks_per_node"]:
+        ranks += f", up to {per_node} a node" if per_node < config["world_size"] else ""
+    if config["task"] == "collectives":
+        return f"{', '.join(config['collectives']['ops'])} on {ranks}"
     model, train = config["model"], config["train"]
     name = f"{model['name']} {model['size']}" if model["sizes"] else model["name"]
     shape = str(train["batch_size"])
@@ -23,7 +61,7 @@ def describe_job(result: Result) -> str:
         shape += f" x {train['seq_len']}"
     return (
         f"{name}, {_parallelism(config)}, {config['compiler']['name']}, "
-        f"{train['precision']}, {counted(config['world_size'], config['device'] + ' rank')}, "
+        f"{train['precision']}, {ranks}, "
         f"batch {shape} per rank"
     )
 

@@ -1,9 +1,11 @@
 """The run directory: the only channel between driver and ranks, and the only record."""
 
+import errno
 import os
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,10 +14,12 @@ import msgspec
 
 from expbench.config.errors import ConfigError
 from expbench.config.schema import Job
-from expbench.results.samples import Failure, Launch, RankRecord, VerifyRecord
-from expbench.results.schema import SCHEMA_VERSION, Environment, Result
+from expbench.results.samples import Launch, VerifyRecord
+from expbench.results.schema import SCHEMA_VERSION, Environment, Node, Result
 
 Record = TypeVar("Record")
+_MEASURED = ("samples", "traces", "tensorboard")
+_PARTIAL = ".partial-"
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,19 @@ class RunDirectory:
         folder = launch if isinstance(launch, str) else f"launch{launch}"
         return self.path / "samples" / folder / f"rank{rank}.json"
 
-    def failure_file(self, launch: Launch, rank: int) -> Path:
-        return self.record_file(launch, rank).with_suffix(".failure.json")
+    def node_file(self, first_rank: int) -> Path:
+        return self.path / "samples" / "nodes" / f"rank{first_rank}.json"
+
+    def start_afresh(self, job: Job, blank: Result) -> None:
+        """Of an earlier try, only the logs are kept."""
+        self.write_job(job)
+        self.write_result(blank)
+        for name in _MEASURED:
+            if (path := self.path / name).is_dir():
+                shutil.rmtree(path)
+            path.unlink(missing_ok=True)
+        for partial in self.path.glob(f"{_PARTIAL}*"):
+            partial.unlink(missing_ok=True)
 
     def write_job(self, job: Job) -> None:
         write_whole(self.job_file, msgspec.yaml.encode(job))
@@ -72,18 +87,18 @@ class RunDirectory:
         except msgspec.DecodeError as error:
             raise ConfigError(f"{self.result_file} is damaged: {error}.") from None
 
-    def read_records(self, launch: int, ranks: int) -> list[RankRecord]:
+    def read_records(self, launch: int, ranks: int, kind: type[Record]) -> list[Record]:
         files = (self.record_file(launch, rank) for rank in range(ranks))
-        return [msgspec.json.decode(file.read_bytes(), type=RankRecord) for file in files]
+        return [msgspec.json.decode(file.read_bytes(), type=kind) for file in files]
 
     def read_verification(self) -> VerifyRecord | None:
-        return _read_if_present(self.record_file("verify", 0), VerifyRecord)
-
-    def read_failure(self, launch: Launch, rank: int) -> Failure | None:
-        return _read_if_present(self.failure_file(launch, rank), Failure)
+        return read_if_present(self.record_file("verify", 0), VerifyRecord)
 
     def read_environment(self) -> Environment | None:
-        return _read_if_present(self.environment_file, Environment)
+        if environment := read_if_present(self.environment_file, Environment):
+            files = sorted(self.node_file(0).parent.glob("rank*.json"), key=_natural_order)
+            environment.nodes = [msgspec.json.decode(f.read_bytes(), type=Node) for f in files]
+        return environment
 
 
 def load(directory: str | os.PathLike[str]) -> list[Result]:
@@ -94,31 +109,15 @@ def load(directory: str | os.PathLike[str]) -> list[Result]:
     return [RunDirectory(file.parent).read_result() for file in files]
 
 
-def claim(directories: Sequence[Path], marker: str, key: str) -> None:
-    """Takes folders for a new run by creating `marker` in each, which only one command can do."""
-    try:
-        for directory in directories:
-            if any((directory / name).exists() for name in _MARKERS):
-                raise FileExistsError
-        for directory in directories:
-            directory.mkdir(parents=True, exist_ok=True)
-            (directory / marker).touch(exist_ok=False)
-    except OSError as error:
-        if isinstance(error, FileExistsError) and directory.is_dir():
-            message = f"{directory} already holds a run: choose another {key}, or remove it."
-        else:
-            message = f"Cannot write to {directory} ({error.strerror}): choose another {key}."
-        raise ConfigError(message) from None
-
-
-_MARKERS = ("job.yaml", "result.json", "multirun.yaml")
+def partial_name(name: str) -> str:
+    return f"{_PARTIAL}{os.getpid()}-{name}"
 
 
 @contextmanager
 def replacing(path: Path, staging: Path | None = None) -> Iterator[Path]:
     """A temporary path that becomes `path` if the block ends well, and vanishes otherwise."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = (staging or path.parent) / f".partial-{os.getpid()}-{path.name}"
+    temporary = (staging or path.parent) / partial_name(path.name)
     try:
         yield temporary
         temporary.replace(path)
@@ -127,16 +126,37 @@ def replacing(path: Path, staging: Path | None = None) -> Iterator[Path]:
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    with replacing(path) as temporary:
+    with naming(path), replacing(path) as temporary:
         temporary.write_bytes(content)
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A failed write, unlike a failed open, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = str(path)
+        raise
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def write_json(path: Path, record: object) -> None:
     write_whole(path, msgspec.json.encode(record))
 
 
-def _read_if_present(path: Path, kind: type[Record]) -> Record | None:
+def read_if_present(path: Path, kind: type[Record]) -> Record | None:
     return msgspec.json.decode(path.read_bytes(), type=kind) if path.exists() else None
+
+
+def last_lines(log: Path) -> list[str]:
+    with suppress(OSError), log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - (1 << 16)))
+        return stream.read().decode(errors="replace").splitlines()
+    return []
 
 
 def _natural_order(path: Path) -> list[str]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from expbench.results.schema import Error, ModelFacts, PipelinePlan, Status, Verification
+from expbench.results.schema import ModelFacts, PipelinePlan, Verification
 
 Launch = int | Literal["verify"]  # the timed ones are numbered from 0
 
@@ -63,10 +63,11 @@ class VerifyRecord:
 
 
 @dataclass
-class Failure:
-    status: Status
-    error: Error
-    at: float
+class CollectiveSample:
+    op: str
+    bytes: int
+    time_us: list[float]  # of one call, in each round of back-to-back calls
+    wrong: int
 
 
 # Rank 0's log lines that start with this are shown while the job runs.

@@ -9,12 +9,29 @@ Status = Literal[
     "pending", "running", "ok", "failed", "oom", "timeout", "cancelled", "mismatch", "skipped"
 ]
 FAILURES: tuple[Status, ...] = ("failed", "oom", "timeout", "mismatch")
+OPEN: tuple[Status, ...] = ("pending", "running")
+FINISHED: tuple[Status, ...] = ("ok", "skipped")  # what resume leaves alone
 
 
 @dataclass
 class Error:
     rank: int | None
     message: str
+    stacks: list[str | None] | None = None  # of a hang: by rank; None where one did not answer
+
+
+@dataclass
+class Node:
+    name: str  # as the cluster knows it
+    hostname: str
+    ranks: list[int]
+    threads: int
+    cpus: int
+    ranks_on_cpus: int  # more than its own, where nodes share a machine
+    devices: list[str]
+    interface: str
+    address: str
+    versions: dict[str, str]
 
 
 @dataclass
@@ -30,9 +47,11 @@ class Environment:
     backend: str
     threads: int
     start_method: str
-    git_commit: str | None
-    git_dirty: bool | None
     variables: dict[str, str]
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+    nodes: list[Node] = field(default_factory=list)
+    slurm_job: str | None = None
 
 
 @dataclass
@@ -111,6 +130,24 @@ class Communication:
 
 
 @dataclass
+class Collective:
+    op: str
+    bytes: int
+    time_us: float
+    algbw_gb_s: float
+    busbw_gb_s: float | None
+    wrong: int
+    launches_us: list[float]
+
+
+@dataclass
+class CollectiveFit:
+    op: str
+    latency_us: float
+    busbw_gb_s: float | None
+
+
+@dataclass
 class PipelinePlan:
     """Times are for one microbatch, measured piece by piece before the model was cut."""
 
@@ -168,8 +205,13 @@ class Result:
     memory: Memory = field(default_factory=Memory)
     compile: Compile = field(default_factory=Compile)
     communication: Communication = field(default_factory=Communication)
-    collectives: list[dict[str, Any]] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)
+    collective_fits: list[CollectiveFit] = field(default_factory=list)
     pipeline: PipelinePlan | None = None
     verification: Verification | None = None
     diagnosis: dict[str, Any] | None = None
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def launches_done(self) -> int:
+        return len(self.collectives[0].launches_us if self.collectives else self.launches)

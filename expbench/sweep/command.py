@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from hydra._internal.callbacks import Callbacks
@@ -11,8 +12,7 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 
-from expbench.clusters import CLUSTERS
-from expbench.clusters.base import Cluster
+from expbench.clusters.launchers import is_under_torchrun
 from expbench.config.compose import (
     Composed,
     Composer,
@@ -22,13 +22,13 @@ from expbench.config.compose import (
 )
 from expbench.config.errors import ConfigError
 from expbench.config.explain import explained
-from expbench.config.schema import Job
 from expbench.report.progress import Progress
-from expbench.report.tensorboard import write_tensorboard
-from expbench.results.directory import claim, write_whole
+from expbench.results.directory import write_whole
+from expbench.results.manifest import Entry, Manifest, Root, refuse_used
 from expbench.results.schema import Result
-from expbench.sweep.driver import run_jobs
+from expbench.sweep.dispatch import Dispatcher
 from expbench.sweep.plan import PlannedJob, Planner
+from expbench.sweep.record import publish
 
 Batch = tuple[Sequence[Sequence[str]], int]  # each job's overrides, and the first job's number
 
@@ -54,58 +54,70 @@ def run(
 
 class Command:
     def __init__(self, composer: Composer, overrides: Sequence[str], progress: Progress) -> None:
+        if is_under_torchrun() and not any(each.startswith("cluster=") for each in overrides):
+            overrides = ["cluster=external", *overrides]
         self._composer = composer
         self._progress = progress
         self._master = composer.master(overrides)
         with explained():
             self._callbacks = Callbacks(self._master)
         self._planner = Planner()
-        self._clusters: dict[str, Cluster] = {}
+        self._dispatcher = Dispatcher(progress)
         self._planned: dict[int | None, tuple[Composed, PlannedJob]] = {}
         self._written: list[PlannedJob] = []
-        self.directory: Path | None = None
+        self._in_manifest = 0
+        self._holding = ExitStack()
+        self.root = Root(Path())
 
     def lists_several_values(self) -> bool:
         grid = self._composer.expand(self._master)
         return grid is None or len(grid) > 1
 
     def execute(self, multirun: bool) -> None:
-        try:
+        with self._holding, closing(self._dispatcher):
             if multirun or self._master.hydra.mode == RunMode.MULTIRUN:
                 self._sweep()
             else:
                 self._single_run()
-        finally:
-            for cluster in self._clusters.values():
-                cluster.close()
 
     def results(self) -> list[Result]:
-        return [planned.directory.read_result() for planned in self._written]
+        return [planned.result() for planned in self._written]
 
     def _single_run(self) -> None:
-        jobs = [self._plan(self._master.hydra.overrides.task, None)]
+        composed, planned = self._plan(self._master.hydra.overrides.task, None)
+        config, name = composed.config, self._composer.config_name
+        self.root = Root(composed.directory)
         self._refuse_if_nothing_runs()
-        config, name = jobs[0][0].config, self._composer.config_name
-        self.directory = jobs[0][0].directory
-        claim([self.directory], "job.yaml", "hydra.run.dir")
+        if self._dispatcher.cluster(planned.job).serve_another_driver(planned.job):
+            return
+        if self._is_dry_run():
+            return
+        self._claim("hydra.run.dir")
         self._callbacks.on_run_start(config=config, config_name=name)
-        (returned,) = self._run(jobs)
+        (returned,) = self._run([(composed, planned)])
         self._callbacks.on_run_end(config=config, config_name=name, job_return=returned)
 
     def _sweep(self) -> None:
         master, name = self._master, self._composer.config_name
-        self.directory = sweep_directory(master)
+        self.root = Root(sweep_directory(master))
         # A grid is known in full, so all of it is checked, whatever batches it later comes in.
         if grid := self._composer.expand(master):
             for number, overrides in enumerate(grid):
                 self._plan(overrides, number)
             self._refuse_if_nothing_runs()
+            if self._is_dry_run():
+                return
+        elif master.cluster.dry_run or not master.cluster.wait:
+            raise ConfigError(
+                "This sweeper needs each result to choose the next job: "
+                "use cluster.wait=true and cluster.dry_run=false."
+            )
         context = HydraContext(self._composer.hydra.config_loader, self._callbacks)
         with explained():
             sweeper = Plugins.instance().instantiate_sweeper(
                 hydra_context=context, task_function=self._run_batch, config=master
             )
-        claim([self.directory], "multirun.yaml", "hydra.sweep.dir")
+        self._claim("hydra.sweep.dir")
         self._callbacks.on_multirun_start(config=master, config_name=name)
         with explained():
             sweeper.sweep(arguments=list(master.hydra.overrides.task))
@@ -115,31 +127,64 @@ class Command:
         """What the launcher plugin calls."""
         job_overrides, first = batch
         jobs = [self._plan(overrides, n) for n, overrides in enumerate(job_overrides, start=first)]
-        claim([composed.directory for composed, _ in jobs], "job.yaml", "hydra.sweep.dir")
+        if len(self._planned) > self._in_manifest:
+            refuse_used([composed.directory for composed, _ in jobs], "hydra.sweep.dir")
+            self._dispatcher.check([planned for _, planned in jobs], self.root)
+            self._write_manifest()
         return self._run(jobs)
 
     def _plan(self, overrides: Sequence[str], number: int | None) -> tuple[Composed, PlannedJob]:
         if number not in self._planned:
             composed = self._composer.job(self._master, overrides, number)
-            name = os.path.relpath(composed.directory, self.directory or composed.directory.parent)
-            planned = self._planner.plan(composed, name, self._cluster(composed.job))
+            if number is not None and composed.job.cluster.name == "external":
+                raise ConfigError(
+                    "cluster=external is one launch of one job: to sweep, start expbench once, "
+                    "with cluster=local, slurm, ssh or mpi."
+                )
+            parent = composed.directory.parent if number is None else self.root.path
+            name = os.path.relpath(composed.directory, parent)
+            planned = self._planner.plan(composed, name, self._dispatcher.cluster(composed.job))
             self._planned[number] = composed, planned
         return self._planned[number]
 
+    @property
+    def _jobs(self) -> list[PlannedJob]:
+        return [planned for _, planned in self._planned.values()]
+
     def _refuse_if_nothing_runs(self) -> None:
-        jobs = [planned for _, planned in self._planned.values()]
+        jobs = self._jobs
         if not any(planned.runs for planned in jobs):
             assert jobs[0].blank.error is not None
             lead = f"None of the {len(jobs)} jobs can run.\n" if len(jobs) > 1 else ""
             raise ConfigError(lead + jobs[0].blank.error.message)
 
+    def _is_dry_run(self) -> bool:
+        """Shows it, if it is one."""
+        dry = [planned for planned in self._jobs if planned.job.cluster.dry_run]
+        if dry:
+            self._progress.announce([planned.blank for planned in dry], directory=None)
+            for text in self._dispatcher.dry_run(dry, self.root):
+                self._progress.say(f"\n{text}")
+        return bool(dry)
+
+    def _claim(self, key: str) -> None:
+        directories = [planned.directory.path for planned in self._jobs]
+        refuse_used([self.root.path, *directories], key)
+        self._dispatcher.check(self._jobs, self.root)
+        self._holding.enter_context(self.root.claimed(key))
+        self._write_manifest()
+
+    def _write_manifest(self) -> None:
+        entries = [Entry(self.root.folder(p.directory), p.job, p.blank) for p in self._jobs]
+        self.root.write_manifest(Manifest(str(Path.cwd()), entries))
+        self._in_manifest = len(entries)
+
     def _run(self, jobs: Sequence[tuple[Composed, PlannedJob]]) -> list[JobReturn]:
         for composed, planned in jobs:
             self._write_directory(composed, planned)
             self._callbacks.on_job_start(config=composed.config, task_function=self._run_batch)
-        assert self.directory is not None
-        self._progress.announce([planned.blank for _, planned in jobs], self.directory)
-        run_jobs([planned for _, planned in jobs], self._cluster, self._progress)
+        self._progress.announce([planned.blank for _, planned in jobs], self.root.path)
+        self._dispatcher.run([planned for _, planned in jobs], self.root)
 
         returns = [_job_return(composed, planned) for composed, planned in jobs]
         for (composed, _), returned in zip(jobs, returns, strict=True):
@@ -151,21 +196,13 @@ class Command:
         for name, text in hydra_files(composed).items():
             write_whole(directory.path / name, text.encode())
         directory.write_job(planned.job)
-        directory.write_result(planned.blank)
-        if not planned.runs:
-            write_tensorboard(planned.blank, directory)
+        publish(planned.blank, directory)
         self._written.append(planned)
-
-    def _cluster(self, job: Job) -> Cluster:
-        name = job.cluster.name
-        if name not in self._clusters:
-            self._clusters[name] = CLUSTERS[name]()
-        return self._clusters[name]
 
 
 def _job_return(composed: Composed, planned: PlannedJob) -> JobReturn:
     """Samples per second, or NaN. Never Hydra's FAILED, which would end the whole sweep."""
-    result = (planned.twin or planned).directory.read_result()
+    result = (planned.twin or planned).result()
     speed = result.throughput.samples_per_s if result.status == "ok" else None
     return JobReturn(
         overrides=composed.overrides,

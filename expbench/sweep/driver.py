@@ -1,81 +1,62 @@
 """Running planned jobs: one launch at a time, in rounds, with the record on disk kept current."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
-from expbench.analysis.summary import summarize, with_verification
 from expbench.clusters.base import Cluster
 from expbench.config.schema import Job
 from expbench.report.progress import Progress
-from expbench.report.tensorboard import write_tensorboard
 from expbench.results.samples import Launch, LaunchRequest
-from expbench.results.schema import Error, Status
+from expbench.results.schema import OPEN, Error, Result, Status
 from expbench.sweep.plan import PlannedJob
+from expbench.sweep.record import current_commit, record
 
 
-class _JobRun:
-    def __init__(self, planned: PlannedJob) -> None:
-        self.planned = planned
-        self.result = planned.blank
+class Driver:
+    def __init__(
+        self,
+        cluster_of: Callable[[Job], Cluster],
+        progress: Progress,
+        stop_if_asked: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._cluster_of, self._progress, self._stop_if_asked = cluster_of, progress, stop_if_asked
+        self._commit = current_commit()
 
-    @property
-    def is_open(self) -> bool:
-        return self.result.status in ("pending", "running")
+    def run(self, jobs: Sequence[PlannedJob]) -> None:
+        """Every job's first launch, then every job's second, so that drift hits them all alike."""
+        standing = [(planned, planned.blank) for planned in jobs]
+        with self._progress.running(sum(each.job.repeats + each.job.verify for each in jobs)):
+            while standing:
+                standing = [
+                    (planned, result)
+                    for planned, before in standing
+                    if (result := self._launch(planned, before)).status in OPEN
+                ]
 
-    @property
-    def next_launch(self) -> Launch:
-        """Verification comes first, so that no time is spent on timing a wrong job."""
-        is_unverified = self.planned.job.verify and self.result.verification is None
-        return "verify" if is_unverified else len(self.result.launches)
+    def _launch(self, planned: PlannedJob, result: Result) -> Result:
+        job, directory, done = planned.job, planned.directory, result.launches_done
+        self._stop_if_asked()
+        # Verification comes first, so that no time is spent on timing a wrong job.
+        is_unverified = job.verify and job.task == "train" and result.verification is None
+        launch: Launch = "verify" if is_unverified else done
+        steps = result.config["train"]["steps"]
+        request = LaunchRequest(str(directory.path), launch, steps, result.pipeline)
+        if result.status == "pending":
+            result = self._record(planned, "running", 0)
 
-    def next_request(self) -> LaunchRequest:
-        steps, path = self.result.config["train"]["steps"], self.planned.directory.path
-        return LaunchRequest(str(path), self.next_launch, steps, self.result.pipeline)
+        self._progress.launch_started(result, directory, launch)
+        if failure := self._cluster_of(job).launch(job, request, self._tick):
+            result = self._record(planned, failure.status, done, failure.error)
+        else:
+            done += launch != "verify"
+            result = self._record(planned, "ok" if done == job.repeats else "running", done)
+        self._progress.launch_ended(result, directory)
+        return result
 
-    def record(self, status: Status, launches: int, error: Error | None = None) -> None:
-        job, directory = self.planned.job, self.planned.directory
-        base = replace(
-            self.planned.blank, status=status, error=error, environment=directory.read_environment()
-        )
-        if verified := directory.read_verification():
-            base = with_verification(base, verified)
-        records = [directory.read_records(launch, job.ranks) for launch in range(launches)]
-        result = summarize(base, job, records)
-        directory.write_result(result)
-        self.result = result
-        if not self.is_open:
-            write_tensorboard(result, directory)
+    def _record(
+        self, planned: PlannedJob, status: Status, launches: int, error: Error | None = None
+    ) -> Result:
+        return record(planned, status, launches, error, self._commit)
 
-
-def run_jobs(
-    jobs: Sequence[PlannedJob], cluster_of: Callable[[Job], Cluster], progress: Progress
-) -> None:
-    """Every job's first launch, then every job's second, so that drift hits them all alike."""
-    runs = [_JobRun(planned) for planned in jobs if planned.runs]
-    try:
-        with progress.running(
-            sum(run.planned.job.repeats + run.planned.job.verify for run in runs)
-        ):
-            while unfinished := [run for run in runs if run.is_open]:
-                for run in unfinished:
-                    _launch(run, cluster_of(run.planned.job), progress)
-    finally:
-        for run in runs:
-            if run.is_open:
-                done, wanted = len(run.result.launches), run.planned.job.repeats
-                run.record(
-                    "cancelled", done, Error(None, f"Stopped after {done} of {wanted} launches.")
-                )
-
-
-def _launch(run: _JobRun, cluster: Cluster, progress: Progress) -> None:
-    job, request, done = run.planned.job, run.next_request(), len(run.result.launches)
-    if run.result.status == "pending":
-        run.record("running", 0)
-    progress.launch_started(run.result, run.planned.directory, request.launch)
-    if failure := cluster.launch(job, request, progress.tick):
-        run.record(failure.status, done, failure.error)
-    else:
-        done += request.launch != "verify"
-        run.record("ok" if done == job.repeats else "running", done)
-    progress.launch_ended(run.result, run.planned.directory)
+    def _tick(self) -> None:
+        self._progress.tick()
+        self._stop_if_asked()

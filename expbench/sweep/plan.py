@@ -10,9 +10,9 @@ from expbench.config.compose import Composed
 from expbench.config.effects import identity, ignored_setting_warnings
 from expbench.config.errors import ConfigError, Conflict
 from expbench.config.keys import parse_override, updated, without_secrets
-from expbench.config.resolve import resolve
 from expbench.config.schema import Job
 from expbench.results.directory import RunDirectory
+from expbench.results.manifest import Root
 from expbench.results.schema import Error, Result
 from expbench.sweep.preflight import check_backend, reads_tokens
 
@@ -29,6 +29,15 @@ class PlannedJob:
     @property
     def runs(self) -> bool:
         return self.blank.status == "pending"
+
+    def result(self) -> Result:
+        """As it stands on disk."""
+        return self.directory.read_result() if self.directory.result_file.exists() else self.blank
+
+
+def planned_jobs(root: Root) -> list[PlannedJob]:
+    entries = root.read_manifest().entries
+    return [PlannedJob(entry.job, root.directory(entry), entry.blank) for entry in entries]
 
 
 class Planner:
@@ -74,9 +83,8 @@ class Planner:
 
 
 def _resolved(job: Job, cluster: Cluster) -> tuple[Job, list[str]]:
-    hardware = cluster.hardware(job)
-    resolved = resolve(job, hardware)
+    resolved = cluster.resolve(job)
     if not reads_tokens(resolved[0]):
         sizes = {job.model.size: updated(job.model.preset, _NO_SEQUENCES)}
-        resolved = resolve(updated(job, {"model.sizes": sizes}), hardware)
+        resolved = cluster.resolve(updated(job, {"model.sizes": sizes}))
     return resolved

@@ -7,6 +7,9 @@ template: |
   Usage
     expbench [KEY=VALUE ...]            one job
     expbench -m [KEY=A,B,C ...]         a sweep over every combination
+    expbench doctor [KEY=VALUE ...]     check a cluster before spending time on it
+    expbench report DIR                 the results that are on disk
+    expbench status|resume|cancel DIR   a run that is queued, running or was interrupted
 
   Groups (choose with GROUP=OPTION; add your own with --config-dir DIR)
   $APP_CONFIG_GROUPS
@@ -19,6 +22,8 @@ template: |
     expbench profiler=none cluster=local cluster.threads_per_rank=1 train.steps=50
     expbench -m world_size=1,2 parallelism.bucket_cap_mb=1,25 compiler=eager,inductor
     expbench -m +env.NCCL_ALGO=Ring,Tree
+    expbench -m cluster=slurm cluster.gpus_per_node=8 world_size=8,16 parallelism=ddp,fsdp
+    expbench cluster=ssh cluster.hosts=[a,b] cluster.gpus_per_node=4
 
   Common keys
     world_size, device        auto: every accelerator, else 2 CPU ranks

@@ -1,0 +1,6 @@
+# Hosts that you can ssh to without a password. They need expbench, and no shared file system.
+name: ssh
+hosts: []         # or hostfile: lines of `HOST slots=N`
+gpus_per_node: 0  # 0 runs on CPU
+setup: []         # shell lines, such as 'source ~/venv/bin/activate'
+project: auto     # the folder to carry out; auto: this one, if the job needs it

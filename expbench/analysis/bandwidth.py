@@ -1,0 +1,65 @@
+"""Bandwidths of collectives, as nccl-tests defines them (its doc/PERFORMANCE.md)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import median
+
+from expbench.results.samples import CollectiveSample
+from expbench.results.schema import Collective, CollectiveFit, Error, Result
+
+Launch = Sequence[Sequence[CollectiveSample]]  # by rank
+
+
+def bus_factor(op: str, ranks: int) -> float:
+    """The bytes that cross a rank's link, for each byte of the total array."""
+    share = (ranks - 1) / ranks
+    factors = {"all_gather": share, "reduce_scatter": share, "all_to_all": share}
+    return 2 * share if op == "all_reduce" else factors.get(op, 1.0)
+
+
+def summarize_collectives(base: Result, launches: Sequence[Launch]) -> Result:
+    if not launches:
+        return base
+    ranks, rows = len(launches[0]), []
+    for index, first in enumerate(launches[0][0]):
+        samples = [[rank[index] for rank in launch] for launch in launches]
+        times = [median(map(max, zip(*(s.time_us for s in same), strict=True))) for same in samples]
+        time_us = median(times)
+        algbw = first.bytes / time_us / 1e3
+        busbw = algbw * bus_factor(first.op, ranks) if ranks > 1 else None
+        wrong = sum(sample.wrong for same in samples for sample in same)
+        rows.append(Collective(first.op, first.bytes, time_us, algbw, busbw, wrong, times))
+
+    by_op = {row.op: [other for other in rows if other.op == row.op] for row in rows}
+    fits = [_fit(same, ranks) for same in by_op.values() if len(same) > 1 and ranks > 1]
+    result = replace(base, collectives=rows, collective_fits=fits)
+    if bad := next((row for row in rows if row.wrong), None):
+        message = (
+            f"{bad.op} of {bad.bytes:,} bytes delivered {bad.wrong:,} wrong values. "
+            "Suspect the network, its drivers or a device."
+        )
+        return replace(result, status="mismatch", error=Error(None, message))
+    return result
+
+
+def _fit(rows: Sequence[Collective], ranks: int) -> CollectiveFit:
+    latency_us, us_a_byte = fit_line([row.bytes for row in rows], [row.time_us for row in rows])
+    busbw = bus_factor(rows[0].op, ranks) / us_a_byte / 1e3 if us_a_byte else None
+    return CollectiveFit(rows[0].op, latency_us, busbw)
+
+
+def fit_line(sizes: Sequence[float], times: Sequence[float]) -> tuple[float, float]:
+    """Intercept and slope, neither below 0, with the least squared relative error.
+
+    By absolute error, the largest size would decide both.
+    """
+    ones = [1 / time for time in times]
+    xs = [size / time for size, time in zip(sizes, times, strict=True)]
+    oo, xx = sum(one * one for one in ones), sum(x * x for x in xs)
+    ox = sum(one * x for one, x in zip(ones, xs, strict=True))
+    determinant = oo * xx - ox * ox
+    intercept = (sum(ones) * xx - sum(xs) * ox) / determinant
+    slope = (sum(xs) * oo - sum(ones) * ox) / determinant
+    if slope <= 0:
+        return sum(ones) / oo, 0.0
+    return (intercept, slope) if intercept >= 0 else (0.0, sum(xs) / xx)

@@ -1,0 +1,63 @@
+"""The command line. Each command imports only what it needs, so that the quick ones are quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from importlib import import_module
+
+from expbench.cli.status import BAD_INPUT, INTERRUPTED, JOB_FAILED, OK
+from expbench.config.errors import ConfigError
+from expbench.results.directory import is_disk_full
+from expbench.sweep.signals import interrupt_on_signals
+
+# The module of this package that holds the function of each name.
+_SUBCOMMANDS = {
+    "report": "folders",
+    "status": "folders",
+    "resume": "folders",
+    "cancel": "folders",
+    "doctor": "doctor",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    interrupt_on_signals()
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except ConfigError as error:
+        if os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        _complain(str(error))
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except OSError as error:
+        if is_disk_full(error):
+            _complain(
+                f"The disk is full, so {error.filename or 'a file'} could not be written. Finished "
+                "results are safe: free some space, then run `expbench resume`."
+            )
+        elif not isinstance(error, BrokenPipeError):
+            _complain(str(error))
+        return JOB_FAILED
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    first = argv[0] if argv else ""
+    if first in _SUBCOMMANDS:
+        return getattr(import_module(f"expbench.cli.{_SUBCOMMANDS[first]}"), first)(argv[1:])
+    if first.isalpha() and (close := get_close_matches(first.lower(), _SUBCOMMANDS, n=1)):
+        raise ConfigError(f"{first} is not a command. Did you mean `expbench {close[0]}`?")
+    if "--version" in argv:
+        from importlib import metadata
+
+        print(f"expbench {metadata.version('expbench')}")
+        return OK
+    return import_module("expbench.cli.app").main(argv)
+
+
+def _complain(text: str) -> None:
+    with suppress(OSError):
+        print(f"expbench: {text}", file=sys.stderr)

@@ -1,0 +1,103 @@
+"""Instances rented for one command, and then used as ssh hosts."""
+
+import json
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from expbench.clusters.hosts import SshCluster
+from expbench.clusters.probe import last_line
+from expbench.clusters.rental import Instance, Rental, describe_request
+from expbench.clusters.shell import boot
+from expbench.config.errors import ConfigError
+from expbench.config.hosts import Host
+from expbench.config.nodes import ranks_by_node, with_remote_ranks
+from expbench.config.resolve import complete
+from expbench.config.schema import Job
+
+_BOOT_PATIENCE_S = 600
+_RETRY_S = 5
+# Jobs that agree on these share their instances.
+_MACHINE = (
+    *("instance_type", "image", "region", "key_name", "user", "subnet", "security_groups"),
+    *("placement_group", "spot", "efa", "private_addresses", "self_destruct_min"),
+)
+
+
+class Ec2Cluster(SshCluster):
+    def __init__(self, say: Callable[[str], None] = print) -> None:
+        super().__init__(say)
+        self._rentals: dict[str, Rental] = {}
+        self._instances: dict[str, list[Instance]] = {}
+        self._cleanup = ExitStack()
+        self._known_hosts: Path | None = None
+
+    def resolve(self, job: Job) -> tuple[Job, list[str]]:
+        return complete(with_remote_ranks(job, None))
+
+    def dry_run(self, jobs: Sequence[Job]) -> str:
+        requests = [describe_request(job.cluster, nodes) for job, nodes in _needs(jobs).values()]
+        return "\n".join(f"RunInstances {json.dumps(request, indent=2)}" for request in requests)
+
+    def check(self, jobs: Sequence[Job]) -> None:
+        for job in jobs:  # what can be refused for free comes before the first instance
+            boot(self._with_project(job).cluster, None)
+        for key, (job, nodes) in _needs(jobs).items():
+            if key not in self._rentals:
+                self._rentals[key] = Rental(job.cluster, self._say)
+                self._cleanup.callback(self._rentals[key].give_back)
+            running = self._instances.setdefault(key, [])
+            if len(running) < nodes:
+                running += self._rentals[key].start(nodes - len(running))
+                self._wait_for_sshd(job)
+        super().check(jobs)
+
+    def close(self) -> None:
+        with self._cleanup:
+            super().close()
+
+    def _hosts(self, job: Job) -> list[Host]:
+        instances = self._instances[_machine(job)]
+        return [Host(f"{job.cluster.user}@{instance.address}") for instance in instances]
+
+    def _address(self, host: str) -> str:
+        instances = (each for group in self._instances.values() for each in group)
+        return next(each.private_address for each in instances if host.endswith(f"@{each.address}"))
+
+    def _ssh_options(self, job: Job) -> list[str]:
+        """A new instance's key is unknown, and its address may have been another's."""
+        if self._known_hosts is None:
+            folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="expbench-"))
+            self._known_hosts = Path(folder, "known_hosts")
+        trust = [
+            "-oStrictHostKeyChecking=accept-new",
+            f'-oUserKnownHostsFile="{self._known_hosts}"',
+        ]
+        return [*super()._ssh_options(job), *trust]
+
+    def _wait_for_sshd(self, job: Job) -> None:
+        patience_s = min(_BOOT_PATIENCE_S, job.cluster.startup_timeout_s)
+        deadline = time.monotonic() + patience_s
+        for host in self._hosts(job):
+            command = self._command(job, host.name, ["true"])
+            while (done := subprocess.run(command, input=b"", capture_output=True)).returncode:
+                if time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"{host.name} did not answer within {patience_s:g} s: "
+                        f"{last_line(done.stderr)}\n  Check cluster.user, cluster.key_name, and "
+                        "that cluster.security_groups lets ssh in."
+                    )
+                time.sleep(_RETRY_S)
+
+
+def _machine(job: Job) -> str:
+    return repr([getattr(job.cluster, name) for name in _MACHINE])
+
+
+def _needs(jobs: Sequence[Job]) -> dict[str, tuple[Job, int]]:
+    """For each kind of machine, the job that needs most of them, and how many."""
+    sized = sorted(((job, len(ranks_by_node(job, None))) for job in jobs), key=lambda pair: pair[1])
+    return {_machine(job): (job, nodes) for job, nodes in sized}

@@ -1,0 +1,53 @@
+"""The shell script that takes a host from a bare login to a running node runner."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from shlex import quote
+
+from expbench.config.errors import ConfigError
+from expbench.config.schema import Cluster
+
+
+def boot(cluster: Cluster, archive: bytes | None) -> tuple[list[str], bytes]:
+    """A command, and what to write to it first.
+
+    The script goes in on standard input, where no login shell reads it and `ps` does not show it.
+    """
+    lines = [*_exports(cluster), *_folder(archive), *setup_lines(cluster.setup)]
+    lines += [f"python={_expanded(cluster.python)}"] if cluster.python else []
+    script = os.fsencode("\n".join([*lines, '"$python" -P -u -m expbench.engine.runner\n']))
+    return ["bash", "-c", f'eval "$(head -c {len(script)})"'], script + (archive or b"")
+
+
+def setup_lines(setup: Sequence[str]) -> Iterator[str]:
+    """They leave in $python the Python that the set-up activates, else ours if the host has it."""
+    yield f"python={quote(sys.executable)}"
+    yield '[ -x "$python" ] || python=python3'
+    if setup:
+        yield "before=$(command -v python3)"
+        for number, line in enumerate(setup, start=1):
+            complaint = f"expbench: line {number} of cluster.setup failed."
+            yield f"{{ {line.strip() or ':'}\n}} </dev/null >&2 || {{ echo '{complaint}' >&2; exit 1; }}"
+        yield '[ "$(command -v python3)" = "$before" ] || python=python3'
+
+
+def _exports(cluster: Cluster) -> Iterator[str]:
+    for name in cluster.export if cluster.name != "slurm" else ():
+        if name not in os.environ:
+            raise ConfigError(f"cluster.export names {name}, which is not set in this shell.")
+        yield f"export {name}={quote(os.environ[name])}"
+
+
+def _folder(archive: bytes | None) -> Iterator[str]:
+    if archive is None:
+        yield f"cd {quote(str(Path.cwd()))} 2>/dev/null"
+        return
+    yield "project=$(mktemp -d -t expbench-XXXXXXXX) || exit"
+    yield """trap 'rm -rf "$project"' EXIT"""
+    yield f'cd "$project" && head -c {len(archive)} | tar -xzmo -f - || exit'
+
+
+def _expanded(path: str) -> str:
+    return f'"$HOME"/{quote(path[2:])}' if path.startswith("~/") else quote(path)

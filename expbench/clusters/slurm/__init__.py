@@ -1,0 +1,1 @@
+"""Slurm: asking for an allocation, and starting runners within one."""

@@ -1,0 +1,75 @@
+"""The batch script: what a group of jobs asks of Slurm."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from expbench.clusters.hosts import option_words
+from expbench.clusters.shell import setup_lines
+from expbench.config.errors import ConfigError
+from expbench.config.nodes import ranks_by_node
+from expbench.config.schema import Job
+
+# Jobs can share an allocation if they agree on these; its size is that of the largest.
+_REQUEST = (
+    *("partition", "account", "qos", "constraint", "job_name", "time_min", "mem_gb"),
+    *("gpu_type", "exclusive", "sbatch_options", "setup", "wait"),
+)
+
+
+def request_key(job: Job) -> str:
+    return repr([getattr(job.cluster, name) for name in _REQUEST])
+
+
+def batch_script(jobs: Sequence[Job], log: Path, arguments: Sequence[str]) -> str:
+    """It runs `python ARGUMENTS` once, on the first node."""
+    # Its executors would bring pickles, a signal that ends short jobs early, and a need for sacct.
+    from submitit.slurm.slurm import _make_sbatch_string
+
+    if "\\" in str(log) or not str(log).isprintable():
+        raise ConfigError(f"sbatch cannot write to {str(log.parent)!r}: choose a plainer folder.")
+    cluster = jobs[0].cluster
+    options = _options(jobs) | {"output": str(log).replace("%", "%%")}
+    for option in cluster.sbatch_options:
+        name, has_value, value = option.removeprefix("--").partition("=")
+        options[name] = value if has_value else True
+    if "gres" in options and "gpu" in options["gres"]:
+        options.pop("gpus-per-node", None)
+    unset: Any = None  # where submitit has a default of its own
+    srun = shlex.join(["srun", *option_words(cluster.srun_options)])
+    script = _make_sbatch_string(
+        command=f'# It starts a runner on each node with: {srun}\nexec "$python" {shlex.join(arguments)}',
+        folder=log.parent,
+        **dict.fromkeys(("job_name", "time", "nodes", "wckey"), unset),
+        setup=list(setup_lines(cluster.setup)),
+        stderr_to_stdout=True,
+        use_srun=False,
+        additional_parameters=options,
+    )
+    ours = ("export SUBMITIT_", *(() if "signal" in options else ("#SBATCH --signal",)))
+    return "".join(line for line in script.splitlines(True) if not line.startswith(ours))
+
+
+def _options(jobs: Sequence[Job]) -> dict[str, Any]:
+    cluster = jobs[0].cluster
+    layouts = [ranks_by_node(job, None) for job in jobs]
+    gpus = max(max(ranks) * (job.device != "cpu") for job, ranks in zip(jobs, layouts, strict=True))
+    options = {
+        "job-name": cluster.job_name,
+        "nodes": max(map(len, layouts)),
+        "ntasks-per-node": max(map(max, layouts)),
+        "cpus-per-task": max(job.cluster.cpus_per_rank or 0 for job in jobs),
+        # For each node, not each task: NCCL needs a rank to see its neighbours' GPUs.
+        "gpus-per-node": gpus and ":".join(filter(None, [cluster.gpu_type, str(gpus)])),
+        "partition": cluster.partition,
+        "account": cluster.account,
+        "qos": cluster.qos,
+        "constraint": cluster.constraint,
+        "time": cluster.time_min,
+        "mem": cluster.mem_gb and f"{math.ceil(cluster.mem_gb * 1024)}M",
+        "exclusive": cluster.exclusive,
+        "requeue": "--no-requeue" not in cluster.sbatch_options,
+    }
+    return {name: value for name, value in options.items() if value}

@@ -1,0 +1,127 @@
+"""A command's folder: the list of its jobs, and which driver, if any, is working on them."""
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from expbench.config.errors import ConfigError
+from expbench.config.schema import Job
+from expbench.results.directory import RunDirectory, write_json
+from expbench.results.schema import Result
+
+_MANIFEST, _LOCK, _CANCEL = "manifest.json", ".lock", ".cancel"
+_MARKERS = (_MANIFEST, "job.yaml", "result.json", "multirun.yaml")
+_PATIENCE_S = 1.0  # `status` holds the lock for a moment, to see whether it can
+
+
+@dataclass
+class Entry:
+    folder: str  # from the manifest's
+    job: Job
+    blank: Result  # what is known without a launch; `pending` or `skipped`
+
+
+@dataclass
+class Manifest:
+    """Written before any job's own folder, so that `resume` knows of every job."""
+
+    working_directory: str
+    entries: list[Entry]
+
+
+@dataclass(frozen=True)
+class Root:
+    """A sweep's folder, or a lone job's."""
+
+    path: Path
+
+    @classmethod
+    def above(cls, directory: Path) -> "Root":
+        for folder in (directory, *directory.parents) if directory.is_dir() else ():
+            if (folder / _MANIFEST).exists():
+                return cls(folder)
+        raise ConfigError(f"{directory} holds no run: name the folder of a run or a sweep.")
+
+    def directory(self, entry: Entry) -> RunDirectory:
+        return RunDirectory(Path(os.path.normpath(self.path / entry.folder)))
+
+    def folder(self, directory: RunDirectory) -> str:
+        return os.path.relpath(directory.path, self.path)
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_json(self.path / _MANIFEST, manifest)
+
+    def read_manifest(self) -> Manifest:
+        file = self.path / _MANIFEST
+        try:
+            return msgspec.json.decode(file.read_bytes(), type=Manifest)
+        except msgspec.DecodeError as error:
+            raise ConfigError(f"{file} is damaged: {error}.") from None
+
+    @contextmanager
+    def claimed(self, key: str) -> Iterator[None]:
+        """Held for a new run. `key` is the setting that chose the folder."""
+        refuse_used([self.path], key)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            (self.path / _LOCK).touch()
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot write to {self.path} ({error.strerror}): choose another {key}."
+            ) from None
+        with self.held():
+            refuse_used([self.path], key)
+            yield
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """The kernel lets go when the driver dies, however it dies."""
+        with (self.path / _LOCK).open("a") as lock:
+            deadline = time.monotonic() + _PATIENCE_S
+            while not _try_lock(lock.fileno(), fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise ConfigError(
+                        f"Another expbench is running in {self.path}: wait for it, or stop it "
+                        "with `expbench cancel`."
+                    )
+                time.sleep(0.05)
+            (self.path / _CANCEL).unlink(missing_ok=True)
+            yield
+
+    def is_held(self) -> bool:
+        if not (self.path / _LOCK).exists():
+            return False
+        with (self.path / _LOCK).open() as lock:
+            return not _try_lock(lock.fileno(), fcntl.LOCK_SH)
+
+    def ask_to_stop(self) -> None:
+        """A file rather than a signal, since the driver may be on another host."""
+        (self.path / _CANCEL).touch()
+
+    def stop_if_asked(self) -> None:
+        if (self.path / _CANCEL).exists():
+            raise KeyboardInterrupt
+
+
+def refuse_used(directories: Iterable[Path], key: str) -> None:
+    for directory in directories:
+        if any(os.path.lexists(directory / name) for name in _MARKERS):
+            raise ConfigError(
+                f"{directory} already holds a run: choose another {key}, or finish that one with "
+                "`expbench resume`."
+            )
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)  # some file systems have no locks
+    return True
