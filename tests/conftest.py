@@ -1,11 +1,15 @@
 import itertools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from sandbox import Sandbox, can_run, wait_until
 
 import expbench
 from expbench.clusters import CLUSTERS
@@ -24,6 +28,17 @@ QUICK = {
     "train.steps": 3,
     "train.warmup": 2,
 }
+
+
+AWKWARD = 'it\'s a "folder" $(touch pwned) 100%j'
+needs_hosts = pytest.mark.needs("hosts", can_run)
+needs_slurm = pytest.mark.needs("slurm", lambda: can_run("munged", "slurmctld", "slurmd", "sbatch"))
+needs_mpi = pytest.mark.needs("mpi", lambda: can_run("mpirun"))
+
+
+def quoted(text):
+    """As Hydra reads any text."""
+    return "'" + str(text).replace("'", "\\'") + "'"
 
 
 def quick(*overrides):
@@ -113,6 +128,83 @@ def cli(tmp_path):
         )
 
     return run
+
+
+@pytest.fixture(scope="session")
+def sandbox():
+    with Sandbox() as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def _slurm(sandbox):
+    sandbox.start_slurm()
+
+
+class Login:
+    """A user's shell on the sandbox's login host, in a folder with an awkward name."""
+
+    def __init__(self, sandbox, parent):
+        self.sandbox, self.env = sandbox, dict(sandbox.env)
+        self.folder = parent / AWKWARD
+        shutil.copytree(FACTORIES, self.folder)
+        self.out = self.folder / "out"
+        self._started = []
+
+    def start(self, *arguments, through=(), host="head"):
+        process = subprocess.Popen(
+            self.sandbox.on(host, *through, EXPBENCH, *arguments),
+            cwd=self.folder,
+            env=os.environ | self.env,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            start_new_session=True,
+        )
+        self._started.append(process)
+        return process
+
+    def run(self, *arguments, expecting=0, **options):
+        return self.finish(self.start(*arguments, **options), expecting)
+
+    def finish(self, process, expecting):
+        output, _ = process.communicate(timeout=300)
+        assert process.returncode == expecting, output
+        assert "Traceback" not in output, output
+        return output
+
+    def results(self):
+        return expbench.load(self.out)
+
+    def close(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+            process.stdout.close()
+
+
+def in_out(*overrides):
+    return quick(*overrides, "hydra.run.dir=out", "hydra.sweep.dir=out")
+
+
+def from_file(*functions, file="faulty"):
+    """A model in the login's own folder."""
+    return "model=custom", "model.factory=" + ",".join(f"{file}.py:{name}" for name in functions)
+
+
+@pytest.fixture
+def login(sandbox):
+    """Its files cannot be seen over ssh, and it must leave no process on any host."""
+    with closing(Login(sandbox, Path(tempfile.mkdtemp(dir=sandbox.private)))) as user:
+        yield user
+    wait_until(lambda: not sandbox.strays(), seconds=20)
+    assert not list(sandbox.private.rglob("pwned"))
+
+
+@pytest.fixture
+def slurm(_slurm, login):
+    yield login
+    login.sandbox.empty_the_queue()
 
 
 @pytest.fixture

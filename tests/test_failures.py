@@ -3,11 +3,11 @@
 import os
 import signal
 import subprocess
-import time
 
 import psutil
 import pytest
 from conftest import EXPBENCH, custom, quick
+from sandbox import wait_until
 
 import expbench
 
@@ -33,7 +33,15 @@ def test_the_timeout_tightens_after_warm_up(bench):
     faults = custom("starts_slowly", "hangs", file="faulty")
     slow_start, hang = bench(*faults, "cluster.step_timeout_s=1.5")
     assert slow_start.status == "ok"
-    assert hang.status == "timeout" and "cluster.step_timeout_s" in hang.error.message
+    assert (hang.status, hang.error.rank) == ("timeout", 1)
+    assert "cluster.step_timeout_s" in hang.error.message and "faulty.py" in hang.error.message
+    waiting, asleep = hang.error.stacks
+    assert "backward" in waiting and "faulty.py" in asleep
+
+
+def test_a_rank_that_cannot_answer_is_the_one_blamed(bench):
+    (frozen,) = bench(*custom("freezes", file="faulty"), "cluster.step_timeout_s=1")
+    assert (frozen.status, frozen.error.rank, frozen.error.stacks[1]) == ("timeout", 1, None)
 
 
 @pytest.mark.parametrize(
@@ -57,13 +65,6 @@ def test_a_users_mistake_is_explained(bench, factory, words):
 def test_unused_parameters_can_be_allowed(job_of):
     factory = custom("has_unused_parameters", file="faulty")
     assert job_of(*factory, "parallelism.find_unused_parameters=true").step_ms.median > 0
-
-
-def wait_until(condition, seconds=120):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def is_running(process):
@@ -96,6 +97,8 @@ def test_a_stopped_command_leaves_no_process_and_keeps_finished_results(tmp_path
         wait_until(marker.exists)
         family = psutil.Process(driver.pid).children(recursive=True)
         assert len(family) == 4  # the runner, two ranks, and one rank's child
+        sockets = [each for process in family for each in process.net_connections()]
+        assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
         os.killpg(driver.pid, how)  # as a terminal does
         output, _ = driver.communicate(timeout=60)
 

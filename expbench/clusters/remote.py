@@ -44,7 +44,7 @@ class RemoteCluster(Cluster):
         return complete(with_remote_ranks(job, self._hosts(job)))
 
     def check(self, jobs: Sequence[Job]) -> None:
-        checked = set()
+        checked: set[Hashable] = set()
         for job in sorted(map(self._with_project, jobs), key=lambda job: -job.ranks):
             way = self._fleet_key(updated(job, {"env": {}}))
             if not (hosts := {(way, host) for host in self._layout(job)}) <= checked:

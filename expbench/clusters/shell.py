@@ -28,8 +28,8 @@ def setup_lines(setup: Sequence[str]) -> Iterator[str]:
     if setup:
         yield "before=$(command -v python3)"
         for number, line in enumerate(setup, start=1):
-            complaint = f"expbench: line {number} of cluster.setup failed."
-            yield f"{{ {line.strip() or ':'}\n}} </dev/null >&2 || {{ echo '{complaint}' >&2; exit 1; }}"
+            complain = f"echo 'Line {number} of cluster.setup failed.' >&2"
+            yield f"{{ :\n{line}\n}} </dev/null >&2 || {{ {complain}; exit 1; }}"
         yield '[ "$(command -v python3)" = "$before" ] || python=python3'
 
 

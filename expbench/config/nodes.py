@@ -32,7 +32,7 @@ def checked_cluster(cluster: Cluster) -> Cluster:
     if cluster.name in ("ssh", "mpi"):
         if bool(cluster.hosts) == bool(cluster.hostfile):
             raise ConfigError(
-                f"cluster={cluster.name} needs one of cluster.hosts=[A,B] and cluster.hostfile=FILE."
+                f"cluster={cluster.name} needs either cluster.hosts=[A,B] or cluster.hostfile=F."
             )
         listed_hosts(cluster)
     if cluster.name == "ec2":
@@ -75,17 +75,18 @@ def ranks_by_node(job: Job, hosts: Sequence[Host] | None) -> list[int]:
     """Nodes are filled in order. CPU ranks with no limit are spread evenly over listed hosts."""
     if hosts is None:
         hosts = [Host("")] * -(-job.ranks // (_capacity(job, Host("")) or job.ranks))
-    counts: list[int] = []
-    left = job.ranks
-    for host in hosts:
-        if left:
-            counts.append(min(left, _capacity(job, host) or -(-job.ranks // len(hosts))))
-            left -= counts[-1]
-    if left:
+    limits = [_capacity(job, host) for host in hosts]
+    if all(limits) and (room := sum(filter(None, limits))) < job.ranks:
         raise Conflict(
-            f"world_size={job.ranks} is more than the {sum(counts)} ranks that fit on "
+            f"world_size={job.ranks} is more than the {room} ranks that fit on "
             f"{len(hosts)} node(s): add nodes or slots, or raise cluster.ranks_per_node."
         )
+    unplaced = job.ranks - sum(filter(None, limits))
+    share = max(1, -(-unplaced // max(1, limits.count(None))))
+    counts: list[int] = []
+    for limit in limits:
+        if left := job.ranks - sum(counts):
+            counts.append(min(left, limit or share))
     return counts
 
 

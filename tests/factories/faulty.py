@@ -45,6 +45,23 @@ def hangs(batch_size):
     return _on_rank_1(batch_size, lambda: time.sleep(120))
 
 
+def freezes(batch_size):
+    return _on_rank_1(batch_size, lambda: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+def kills_its_runner(batch_size):
+    return _on_rank_1(batch_size, lambda: os.kill(os.getppid(), signal.SIGKILL))
+
+
+def lingers_once(batch_size, marker):
+    """In the second launch of its first try."""
+    if os.environ["RANK"] != "1":
+        return healthy(batch_size)
+    is_second = os.path.lexists(f"{marker}.first") and not os.path.lexists(marker)
+    os.close(os.open(f"{marker}.first", os.O_CREAT))
+    return lingers(batch_size, marker, linger=is_second)
+
+
 def starts_slowly(batch_size):
     return calling(batch_size, lambda call, rank: time.sleep(3 if (call, rank) == (1, 1) else 0))
 

@@ -40,7 +40,7 @@ def batch_script(jobs: Sequence[Job], log: Path, arguments: Sequence[str]) -> st
     unset: Any = None  # where submitit has a default of its own
     srun = shlex.join(["srun", *option_words(cluster.srun_options)])
     script = _make_sbatch_string(
-        command=f'# It starts a runner on each node with: {srun}\nexec "$python" {shlex.join(arguments)}',
+        command=f'# Each node is reached by: {srun}\nexec "$python" {shlex.join(arguments)}',
         folder=log.parent,
         **dict.fromkeys(("job_name", "time", "nodes", "wckey"), unset),
         setup=list(setup_lines(cluster.setup)),

@@ -1,0 +1,41 @@
+"""moto's EC2 on loopback, with instances that stand for the sandbox's nodes.
+
+python fake_ec2.py PORT REQUESTS_FILE
+"""
+
+import io
+import itertools
+import json
+import re
+import sys
+from pathlib import Path
+
+from moto.server import create_backend_app
+from sandbox import ADDRESSES, NODES
+from werkzeug import Request, Response, run_simple
+
+moto = create_backend_app("ec2")
+addresses = itertools.cycle(ADDRESSES[node] for node in NODES)
+stand_ins = {}
+
+
+@Request.application
+def application(request):
+    request.environ["wsgi.input"] = io.BytesIO(request.get_data())
+    with Path(sys.argv[2]).open("a") as log:
+        print(json.dumps(request.form.to_dict()), file=log)
+    if request.form["Action"].endswith("PlacementGroup"):  # which moto lacks
+        return Response("<Response><return>true</return></Response>")
+    response = Response.from_app(moto, request.environ)
+    if request.form["Action"] == "DescribeInstances":
+        response.data = re.sub(r"(?<=<ipAddress>)[^<]+", stand_in, response.get_data(as_text=True))
+    return response
+
+
+def stand_in(match):
+    if match[0] not in stand_ins:
+        stand_ins[match[0]] = next(addresses)
+    return stand_ins[match[0]]
+
+
+run_simple("127.0.0.1", int(sys.argv[1]), application)

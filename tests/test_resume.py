@@ -1,0 +1,93 @@
+"""Interrupted sweeps, and what status, resume and cancel make of them."""
+
+import random
+import signal
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+from conftest import EXPBENCH, custom, from_file, in_out, needs_hosts
+from sandbox import wait_until
+
+import expbench
+
+
+def start(folder, *arguments):
+    return subprocess.Popen([EXPBENCH, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
+
+
+def finished_files(out):
+    finished = [file.parent for file in out.glob("*/result.json") if b'"ok"' in file.read_bytes()]
+    files = (file for folder in finished for file in folder.rglob("*") if file.is_file())
+    return {file: file.read_bytes() for file in files}
+
+
+def test_a_live_driver_is_left_alone_by_resume_and_stopped_by_cancel(cli, tmp_path):
+    marker = tmp_path / "marker"
+    model = [*custom("lingers_once", file="faulty"), f"+model.args.marker='{marker}'"]
+    with start(tmp_path, "-m", *in_out(*model, "train.seed=0,1")) as driver:
+        wait_until(marker.exists)
+        refused = cli("resume", "out")
+        assert refused.returncode == 2 and "Another expbench is running" in refused.stderr
+        assert "1 ok, 1 running.\nA driver is working" in cli("status", "out").stdout
+        assert "Cancelled 1 job" in cli("cancel", "out").stdout
+    assert driver.returncode == 130
+    assert "expbench resume out" in cli("status", "out").stdout
+
+    before = finished_files(tmp_path / "out")
+    assert cli("resume", "out").returncode == 0
+    assert [result.status for result in expbench.load(tmp_path / "out")] == ["ok", "ok"]
+    assert before and before.items() <= finished_files(tmp_path / "out").items()
+    assert "finished already" in cli("resume", "out").stdout
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_chaos_always_ends_in_a_complete_sweep(cli, tmp_path, seed):
+    chance, out = random.Random(seed), tmp_path / "out"
+    arguments = ["-m", *in_out(*custom("mlp"), "train.seed=range(8)", "repeats=2")]
+    kept = {}
+    for victim in chance.sample(["driver", "rank", "driver before any launch"], 3):
+        began = time.time()
+        with start(tmp_path, *arguments) as driver:
+            wait_until((out / "manifest.json").exists)
+            if victim != "driver before any launch":
+                wait_until(lambda t=began: any(f.stat().st_mtime > t for f in out.glob("*/logs/*")))
+            time.sleep(chance.uniform(0, 0.4))
+            family = psutil.Process(driver.pid).children(recursive=True)
+            if victim == "rank":
+                runner = psutil.Process(driver.pid).children()[0]
+                with suppress(psutil.NoSuchProcess):
+                    chance.choice(wait_until(runner.children)).kill()
+                time.sleep(0.3)
+            driver.send_signal(signal.SIGKILL)
+        assert not [p for p in psutil.wait_procs(family, timeout=15)[1] if p.status() != "zombie"]
+        assert cli("status", "out").returncode == 0
+        assert kept.items() <= finished_files(out).items()
+        kept, arguments = finished_files(out), ["resume", "out"]
+
+    assert cli("resume", "out").returncode == 0
+    assert [(r.status, len(r.launches)) for r in expbench.load(out)] == [("ok", 2)] * 8
+    assert kept.items() <= finished_files(out).items()
+
+
+@needs_hosts
+def test_a_full_disk_is_named_and_spares_what_has_finished(login):
+    script = """
+        mkdir out && mount -t tmpfs -o size=260k none out || exit
+        "$@"; echo "first: $?"
+        cp -r out/0 kept && mount -o remount,size=50m out
+        "$1" resume out; echo "second: $?"
+        diff -r kept out/0 && cp -r out all
+    """
+    settings = in_out(*from_file("healthy"), "train.seed=range(4)", "profiler=trace")
+    output = login.run("-m", *settings, through=["sh", "-c", script, "sh"])
+    assert "first: 1" in output and "disk is full" in output and "second: 0" in output
+    assert [result.status for result in expbench.load(login.folder / "all")] == ["ok"] * 4
+
+
+@pytest.mark.parametrize("command", ["status", "resume", "cancel", "report"])
+def test_a_folder_that_holds_no_run_is_refused(cli, command):
+    done = cli(command, "nowhere")
+    assert done.returncode == 2 and "nowhere" in done.stderr

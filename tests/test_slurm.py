@@ -1,0 +1,137 @@
+"""A real Slurm of two nodes, without sacct."""
+
+import signal
+import time
+
+import pytest
+from conftest import from_file, in_out, needs_slurm
+from sandbox import wait_until
+
+pytestmark = needs_slurm
+SLURM = ("cluster=slurm", "cluster.ranks_per_node=1")
+HEALTHY = (*from_file("healthy"), *SLURM)
+
+
+def lingering(marker, function="lingers"):
+    return *from_file(function), f"+model.args.marker='{marker}'", *SLURM
+
+
+def queued(slurm, columns="%A"):
+    return slurm.sandbox.ask("squeue", "-h", "-o", columns).splitlines()
+
+
+def test_each_job_asks_for_its_own_nodes_and_a_failure_on_rank_1_counts(slurm):
+    settings = [*from_file("raises"), *SLURM, "world_size=1,2", "repeats=2", "cluster.max_jobs=1"]
+    settings += ["cluster.setup='export NCCL_FROM_SETUP=yes'", "+env.FLAVOUR=mint"]
+    output = slurm.run("-m", *in_out(*settings, "cluster.time_min=2"), expecting=1)
+    one, two = slurm.results()
+    assert (one.status, len(one.launches)) == ("ok", 2)
+    assert (
+        one.environment.variables.items() >= {"NCCL_FROM_SETUP": "yes", "FLAVOUR": "mint"}.items()
+    )
+    assert (two.status, two.error.rank) == ("failed", 1) and "planted in rank one" in output
+    assert [node.hostname for node in two.environment.nodes] == ["node1", "node2"]
+    assert output.index("job 0 (world_size=1): ok") < output.index("(world_size=2): submitted")
+    for result, nodes in ((one, "1"), (two, "2")):
+        (script,) = (slurm.out / result.name).glob("slurm/*.sbatch")
+        assert f"#SBATCH --nodes={nodes}\n" in script.read_text()
+        asked = ["squeue", "-h", "-t", "all", "-j", result.environment.slurm_job, "-o", "%D"]
+        assert slurm.sandbox.ask(*asked) == nodes
+
+
+def test_a_sweep_can_share_one_allocation_and_be_left_to_itself(slurm):
+    settings = ["cluster.allocation=sweep", "cluster.wait=false", "world_size=1,2", "repeats=2"]
+    assert "expbench status" in slurm.run("-m", *in_out(*HEALTHY, *settings))
+    assert len(queued(slurm)) == 1
+    assert "Slurm job" in slurm.run("status", "out")
+    assert "wait for it" in slurm.run("resume", "out", expecting=2)
+    wait_until(lambda: not queued(slurm))
+    assert "2 ok" in slurm.run("status", "out") and "samples/s" in slurm.run("report", "out")
+    starts = [(launch.started_at, r.name) for r in slurm.results() for launch in r.launches]
+    assert [name for _, name in sorted(starts)] == ["0", "1", "0", "1"]
+
+
+def test_inside_salloc_nothing_is_submitted(slurm):
+    output = slurm.run(*in_out(*HEALTHY, "cluster.qos=high"), through=["salloc", "-N2"])
+    (result,) = slurm.results()
+    assert [node.hostname for node in result.environment.nodes] == ["node1", "node2"]
+    assert "submitted" not in output and "cluster.qos has no effect" in output
+
+
+def test_a_refusal_is_passed_on_in_sbatchs_words(slurm):
+    output = slurm.run(*in_out(*HEALTHY, "cluster.partition=nowhere"), expecting=1)
+    assert "invalid partition specified: nowhere" in output
+    assert slurm.results()[0].status == "failed"
+
+
+def test_a_job_that_can_never_start_is_not_waited_for(slurm):
+    slurm.run(*in_out(*HEALTHY, "world_size=3"), expecting=1)
+    assert slurm.results()[0].status == "failed" and not queued(slurm)
+
+
+def test_a_failing_set_up_line_is_shown(slurm):
+    assert "/missing" in slurm.run(*in_out(*HEALTHY, "cluster.setup='ls /missing'"), expecting=1)
+
+
+def test_jobs_past_the_limit_are_held_and_cancel_ends_them_all(slurm):
+    settings = ["cluster.wait=false", "cluster.max_jobs=1", "train.seed=0,1"]
+    slurm.run("-m", *in_out(*HEALTHY, *settings))
+    assert sum("afterany" in line for line in queued(slurm, "%E")) == 1
+    assert "Cancelled 2 jobs" in slurm.run("cancel", "out")
+    assert not queued(slurm)
+    assert [result.status for result in slurm.results()] == ["cancelled"] * 2
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=str)
+def test_what_a_waiting_driver_submitted_ends_with_it(slurm, how):
+    driver = slurm.start("-m", *in_out(*HEALTHY, "train.seed=0,1", "cluster.exclusive=true"))
+    while "job 1 (train.seed=1): submitted" not in (line := driver.stdout.readline()):
+        assert line
+    driver.send_signal(how)
+    slurm.finish(driver, expecting=130 if how == signal.SIGINT else -how)
+    wait_until(lambda: not queued(slurm), seconds=15)
+    assert "2 cancelled" in slurm.run("status", "out")
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("scancel {}", "cancelled"),
+        ("scancel --batch --signal=KILL {}", "failed"),
+        ("scontrol update JobId={} EndTime=now+1", "timeout"),
+    ],
+)
+def test_a_job_that_slurm_ends_is_noticed(slurm, tmp_path, command, status):
+    driver = slurm.start(*in_out(*lingering(tmp_path / "marker"), "cluster.time_min=10"))
+    wait_until((tmp_path / "marker").exists)
+    slurm.sandbox.ask(*command.format(*queued(slurm)).split())
+    wait_until(lambda: not queued(slurm))
+    wait_until(lambda: driver.poll() is not None, seconds=30)
+    slurm.finish(driver, expecting=1)
+    assert slurm.results()[0].status == status
+
+
+def test_a_preempted_job_is_measured_afresh(slurm, tmp_path):
+    model = lingering(tmp_path / "marker", "lingers_once")
+    driver = slurm.start(*in_out(*model, "repeats=2", "cluster.exclusive=true"))
+    wait_until((tmp_path / "marker").exists)
+    assert len(slurm.results()[0].launches) == 1
+    preempted_at = time.time()
+    slurm.sandbox.ask("srun", "-p", "urgent", "-N2", "--exclusive", "true")
+    slurm.finish(driver, expecting=0)
+    starts = [launch.started_at for launch in slurm.results()[0].launches]
+    assert len(starts) == 2 and min(starts) > preempted_at
+
+
+def test_ranks_of_srun_join_as_one_job_but_its_shell_is_no_rank(slurm):
+    srun = ["srun", "-N2", "-n2"]
+    output = slurm.run(*in_out(*from_file("healthy"), "cluster=external"), through=srun)
+    assert output.count("Results are in") == 1
+    (result,) = slurm.results()
+    assert [(n.hostname, n.ranks) for n in result.environment.nodes] == [
+        ("node1", [0]),
+        ("node2", [1]),
+    ]
+
+    slurm.env["SLURM_PTY_PORT"] = "1"  # as --pty sets it
+    assert "no rank" in slurm.run("cluster=external", through=["srun"], expecting=2)
