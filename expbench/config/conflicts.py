@@ -94,6 +94,11 @@ def _compiler(job: Job) -> Iterator[str]:
             f"parallelism.bucket_cap_mb={spell(parallelism.bucket_cap_mb)} is under the 1 MB that "
             "compiler.optimize_ddp needs: use 1 or more, or compiler.optimize_ddp=false."
         )
+    if parallelism.data == "simple_fsdp" and parallelism.checkpointing:
+        yield (
+            "torch cannot compile a checkpointed block under parallelism=simple_fsdp: "
+            "use parallelism=fsdp, or compiler=eager."
+        )
     if parallelism.gathers_in_hooks and compiler.fullgraph and compiler.scope == "model":
         yield (
             "compiler.fullgraph=true cannot hold for a whole model under FSDP, whose hooks break "

@@ -36,9 +36,7 @@ def apply_simple_fsdp(model: nn.Module, job: Job) -> None:
             return gather(shard)
         return checkpoint(gather, shard, use_reentrant=False, context_fn=_recompute_all)
 
-    # A checkpointed block is run again, gathers and all; and the two kinds do not nest.
-    regathers = job.parallelism.reshard_after_forward and not job.parallelism.checkpointing
-    read = gather_again_for_backward if regathers else gather
+    read = gather_again_for_backward if job.parallelism.reshard_after_forward else gather
     for module in model.modules():
         if names := tuple(name for name, _ in module.named_parameters(recurse=False)):
             base: Any = type(module)
