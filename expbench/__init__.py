@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from expbench.config.errors import ConfigError
     from expbench.models.workload import Workload
-    from expbench.results.directory import load
+    from expbench.results.collection import Results, load
     from expbench.results.schema import Result
     from expbench.sweep.command import run
 
-__all__ = ["ConfigError", "Result", "Workload", "load", "run"]
+__all__ = ["ConfigError", "Result", "Results", "Workload", "load", "run"]
 
 # Loaded on first use, because Workload brings in torch and run brings in Hydra.
 _HOMES = {
     "ConfigError": "expbench.config.errors",
     "Result": "expbench.results.schema",
+    "Results": "expbench.results.collection",
     "Workload": "expbench.models.workload",
-    "load": "expbench.results.directory",
+    "load": "expbench.results.collection",
     "run": "expbench.sweep.command",
 }
 

@@ -26,7 +26,7 @@ def test_help_lists_every_option_without_torch(cli, without_torch):
     ("flags", "words"),
     [
         ("--cfg job parallelism=fsdp", "data: fsdp"),
-        ("--cfg job --resolve -p train", "microbatches: 1"),
+        ("--cfg job --resolve -p train", "warmup: 5"),
         ("--info defaults", "model/llama"),
         ("--hydra-help", "--multirun"),
         ("--version", "expbench 0."),

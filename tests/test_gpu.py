@@ -79,3 +79,19 @@ def test_every_parallelism_trains_as_one_plain_process_does(job_of, parallelism)
         pytest.skip(f"needs {ranks} GPUs")
     size = f"world_size={max(ranks, min(gpus, 2))}"
     assert job_of(GPU, f"parallelism={parallelism}", size, "verify=true").verification.passed
+
+
+def test_the_memory_profiler_leaves_a_snapshot_even_when_memory_runs_out(bench, job_of):
+    result = job_of(GPU, "profiler=memory", "world_size=1")
+    if result.config["device"] != "cuda":
+        pytest.skip("snapshots are CUDA's")
+    assert result.memory.peak_by_category["parameters"] == 4 * result.model.parameters
+    assert result.diagnosis.ranks[0].device == "gpu"
+    assert (bench.directory / "memory/rank0.pickle").exists()
+    (full,) = bench(GPU, "profiler=memory", "world_size=1", "train.batch_size=200000")
+    assert full.status == "oom" and (bench.directory / "memory/rank0.pickle").exists()
+
+
+def test_nsys_ranges_and_collectives_run(job_of):
+    if job_of(GPU, "task=collectives", "collectives.ops=all_reduce").config["device"] == "cuda":
+        assert "nsys profile" in job_of(GPU, "profiler=nsys").warnings[0]

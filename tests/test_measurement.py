@@ -13,7 +13,7 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 from expbench.config.machine import physical_cores
 from expbench.engine.internals import Allocation
-from expbench.engine.memory import high_water
+from expbench.engine.memory import peak_bytes, replay
 
 
 def observations(directory, rank=0):
@@ -144,8 +144,8 @@ def test_fsdp_halves_what_a_rank_holds(bench):
 
 def test_a_buffer_released_on_gloos_thread_is_not_counted_for_ever():
     events = [Allocation(1, 0xA, 100), Allocation(5, 0xB, 70), Allocation(6, 0xB, -70)]
-    assert high_water(events, collective_ends=[]) == 170
-    assert high_water(events, collective_ends=[3]) == 100
+    assert peak_bytes(replay({}, events, collective_ends=[])) == 170
+    assert peak_bytes(replay({}, events, collective_ends=[3])) == 100
 
 
 def test_ddp_records_its_buckets_as_rebuilt(bench):

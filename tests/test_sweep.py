@@ -148,3 +148,19 @@ def test_spawned_ranks_measure_the_same_thing_as_forked_ones(bench):
 def test_forking_is_trusted_only_if_a_child_can_use_the_device():
     assert child_can_use("cpu")
     assert not child_can_use("cuda:127")
+
+
+@pytest.mark.parametrize(
+    ("preset", "fewer", "jobs"),
+    [
+        ("ddp_compile", ["compiler=eager,aot_eager"], 3),
+        ("fsdp_compile", ["compiler=aot_eager", "compiler.scope=blocks"], 2),
+        ("comms_profile", ["profiler=trace"], 2),
+        ("pipeline", ["parallelism.schedule=looped_bfs"], 1),
+        ("ddp_bandwidth", [], 5),
+        ("scaling", [], 6),
+    ],
+)
+def test_a_preset_is_a_sweep_whose_values_can_be_overridden(bench, preset, fewer, jobs):
+    results = bench(f"experiment={preset}", "model.size=tiny", *fewer)
+    assert [result.status for result in results if result.status != "skipped"] == ["ok"] * jobs

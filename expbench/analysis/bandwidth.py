@@ -1,20 +1,14 @@
-"""Bandwidths of collectives, as nccl-tests defines them (its doc/PERFORMANCE.md)."""
+"""From the times of task=collectives to bandwidths, and a fitted latency."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 
+from expbench.analysis.bus import bus_factor
 from expbench.results.samples import CollectiveSample
 from expbench.results.schema import Collective, CollectiveFit, Error, Result
 
 Launch = Sequence[Sequence[CollectiveSample]]  # by rank
-
-
-def bus_factor(op: str, ranks: int) -> float:
-    """The bytes that cross a rank's link, for each byte of the total array."""
-    share = (ranks - 1) / ranks
-    factors = {"all_gather": share, "reduce_scatter": share, "all_to_all": share}
-    return 2 * share if op == "all_reduce" else factors.get(op, 1.0)
 
 
 def summarize_collectives(base: Result, launches: Sequence[Launch]) -> Result:

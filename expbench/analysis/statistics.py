@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from statistics import fmean, median, stdev
 
 from expbench.results.schema import Timing
+
+_MANY = 500  # degrees of freedom, past which t hardly changes
 
 
 def summarize_times(launches: Sequence[Sequence[float]]) -> Timing:
@@ -43,6 +46,14 @@ def quantile(ordered: Sequence[float], fraction: float) -> float:
     return below + (above - below) * (position % 1)
 
 
+def t_between(confidence: float, freedom: float) -> float:
+    """For Welch's fractional degrees of freedom: log t is nearly linear in their reciprocal."""
+    below = min(math.floor(freedom), _MANY)
+    low, high = (math.log(t_critical(confidence, whole)) for whole in (below, below + 1))
+    return math.exp(low + (high - low) * min(1, (1 - below / freedom) * (below + 1)))
+
+
+@cache
 def t_critical(confidence: float, freedom: int) -> float:
     """The t with P(|T| < t) = confidence. scipy would cost more to import than a report takes."""
     low, high = 0.0, math.pi / 2

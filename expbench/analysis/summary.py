@@ -6,17 +6,18 @@ from statistics import fmean, median
 
 from expbench.analysis.peaks import peak_tflops
 from expbench.analysis.statistics import summarize_times
+from expbench.analysis.traffic import summarize_traffic
 from expbench.analysis.warnings import measurement_warnings
 from expbench.config.resolve import oversubscription
 from expbench.config.schema import Job
 from expbench.results.samples import RankRecord, VerifyRecord
 from expbench.results.schema import (
-    Communication,
     Compile,
     Environment,
     Error,
     Launch,
     Memory,
+    MemoryTimeline,
     ModelFacts,
     Phases,
     PipelinePlan,
@@ -36,6 +37,7 @@ def summarize(base: Result, job: Job, launches: Sequence[Ranks]) -> Result:
     step_ms = summarize_times([launch.step_ms for launch in merged])
     device_ms = [launch.device_ms for launch in merged if launch.device_ms]
     model = _model(first, job)
+    nodes = base.environment.nodes if base.environment else []
     chosen = {"steps": len(first[0].step_ms), "log_every": first[0].log_every}
 
     result = replace(
@@ -49,7 +51,7 @@ def summarize(base: Result, job: Job, launches: Sequence[Ranks]) -> Result:
         throughput=_throughput(job, model, step_ms.median, base.environment),
         memory=_memory(launches, base.environment),
         compile=_compile(launches, merged),
-        communication=Communication(bucket_bytes=first[0].bucket_bytes),
+        communication=summarize_traffic(launches, nodes, step_ms.median, job.device == "cpu"),
         pipeline=_pipeline(launches),
     )
     result.warnings = [*base.warnings, *measurement_warnings(job, result, launches)]
@@ -170,14 +172,23 @@ def _memory(launches: Sequence[Ranks], environment: Environment | None) -> Memor
     known = [peak for peak in peaks if peak is not None]
     reserved = _largest(record.reserved_bytes for record in records)
     capacity = environment.device_memory_bytes if environment else None
+    timelines = [record.timeline for record in records if record.timeline]
+    timeline = max(timelines, key=lambda each: sum(_at_peak(each).values()), default=None)
     return Memory(
+        peak_by_category=_at_peak(timeline) if timeline else None,
+        timeline=timeline,
         peak_bytes=_largest(peaks),
         per_rank_peak_bytes=known if known == peaks else None,
-        after_build_bytes=max(record.after_build_bytes for record in records),
+        after_build_bytes=_largest(record.after_build_bytes for record in records),
         reserved_bytes=reserved,
         reserved_share=reserved / capacity if reserved and capacity else None,
         rss_bytes=max(record.rss_bytes for record in records),
     )
+
+
+def _at_peak(timeline: MemoryTimeline) -> dict[str, int]:
+    peak = max(zip(*timeline.bytes.values(), strict=True), key=sum)
+    return dict(zip(timeline.bytes, peak, strict=True))
 
 
 def _largest(values: Iterable[int | None]) -> int | None:

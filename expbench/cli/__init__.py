@@ -8,8 +8,7 @@ from difflib import get_close_matches
 from importlib import import_module
 
 from expbench.cli.status import BAD_INPUT, INTERRUPTED, JOB_FAILED, OK
-from expbench.config.errors import ConfigError
-from expbench.results.directory import is_disk_full
+from expbench.config.errors import ConfigError, is_disk_full
 from expbench.sweep.signals import interrupt_on_signals
 
 # The module of this package that holds the function of each name.
@@ -19,6 +18,8 @@ _SUBCOMMANDS = {
     "resume": "folders",
     "cancel": "folders",
     "doctor": "doctor",
+    "analyze": "analyze",
+    "compare": "compare",
 }
 
 
@@ -50,6 +51,12 @@ def _dispatch(argv: Sequence[str]) -> int:
         return getattr(import_module(f"expbench.cli.{_SUBCOMMANDS[first]}"), first)(argv[1:])
     if first.isalpha() and (close := get_close_matches(first.lower(), _SUBCOMMANDS, n=1)):
         raise ConfigError(f"{first} is not a command. Did you mean `expbench {close[0]}`?")
+    if {"-sc", "--shell-completion"} & set(argv) and "COMP_LINE" in os.environ:
+        typed = os.environ["COMP_LINE"].split(" ")[1:]
+        if len(typed) > 1 and typed[0] in _SUBCOMMANDS.keys() - {"doctor"}:
+            return OK  # the shell then offers paths
+        if len(typed) == 1:
+            print(*(f"{name} " for name in _SUBCOMMANDS if name.startswith(typed[0])), end="")
     if "--version" in argv:
         from importlib import metadata
 

@@ -1,15 +1,19 @@
 """The commands that take the folder of a run or a sweep."""
 
 import shlex
+import sys
 from argparse import ArgumentParser
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 from expbench.cli.status import INTERRUPTED, OK, exit_status
+from expbench.report.files import write_report
 from expbench.report.progress import Progress
 from expbench.report.table import print_results, print_status
-from expbench.report.wording import counted
+from expbench.report.units import counted
+from expbench.report.wandb import require_wandb, send_to_wandb
+from expbench.results.collection import read_folder
 from expbench.results.schema import FINISHED
 from expbench.sweep import manage
 
@@ -29,8 +33,21 @@ def status(argv: Sequence[str]) -> int:
 
 
 def report(argv: Sequence[str]) -> int:
-    folder = _folder("report", "Show the results that are on disk.", argv)
-    print_results([planned.result() for planned in manage.look_at(folder).jobs], folder)
+    parser = _parser("report", "Rebuild the table, summary.csv and report.html from the disk.")
+    parser.add_argument("--wandb", metavar="PROJECT", help="also send them to Weights & Biases")
+    args = parser.parse_args(argv)
+    if args.wandb:
+        require_wandb()
+    manage.settle(args.folder)
+    results, problems = read_folder(args.folder)
+    try:
+        write_report(results, args.folder, problems)
+    finally:  # a folder that cannot be written to can still be read
+        print_results(results, args.folder)
+        for problem in problems:
+            print(f"warning: {problem}", file=sys.stderr)
+    if args.wandb:
+        send_to_wandb(results, args.folder, Progress().say, args.wandb)
     return OK
 
 
@@ -53,6 +70,10 @@ def cancel(argv: Sequence[str]) -> int:
 
 
 def _folder(command: str, description: str, argv: Sequence[str]) -> Path:
+    return _parser(command, description).parse_args(argv).folder
+
+
+def _parser(command: str, description: str) -> ArgumentParser:
     parser = ArgumentParser(prog=f"expbench {command}", description=description)
     parser.add_argument("folder", metavar="DIR", type=Path, help="of a run or a sweep")
-    return parser.parse_args(argv).folder
+    return parser

@@ -38,6 +38,7 @@ class Composed:
 
     job: Job
     overrides: list[str]
+    flags: list[str]  # that say where its YAML files are
     directory: Path
     config: DictConfig  # with Hydra's own node, for .hydra/ and callbacks
 
@@ -52,6 +53,12 @@ class Composer:
         version.setbase("1.3")
         ConfigStore.instance().store("schema", _schema(), provider="expbench")
         self.config_name = config_name or "config"
+        given = {
+            "--config-name": config_name,
+            "--config-path": config_path,
+            "--config-dir": config_dir,
+        }
+        self.flags = [f"{flag}={value}" for flag, value in given.items() if value]
         self.hydra = Hydra("expbench", _CachingLoader(search_path(config_path, config_dir)))
 
     def master(self, overrides: Sequence[str]) -> DictConfig:
@@ -110,7 +117,7 @@ class Composer:
             if option := config.hydra.runtime.choices.get(group):
                 self._refuse_hidden_option(group, option)
                 _name_after_option(group, option, values[group], overrides)
-        return Composed(validate(values), list(overrides), directory, config)
+        return Composed(validate(values), list(overrides), self.flags, directory, config)
 
     def _refuse_hidden_option(self, group: str, option: str) -> None:
         """Hydra takes the first file of a name, and would pass over the user's in silence."""
@@ -188,7 +195,7 @@ class _CachingLoader(ConfigLoaderImpl):
 def _schema() -> DictConfig:
     """The schema as Hydra needs it: a frozen dataclass would make every key read-only."""
     schema = OmegaConf.structured(Job)
-    for node in (schema, *(schema[name] for name in (*GROUPS, "train", "collectives"))):
+    for node in (schema, *(schema[name] for name in (*GROUPS, "train", "collectives", "wandb"))):
         OmegaConf.set_readonly(node, None)
     for mapping in (schema.env, schema.model.args):
         OmegaConf.set_struct(mapping, False)  # new keys need no `+` here

@@ -9,7 +9,8 @@ from expbench.config.schema import ONE_STAGE_SCHEDULES, POWERSGD_PLAIN_STEPS, Jo
 
 
 def check_conflicts(job: Job) -> None:
-    for rules in (_data_parallel, _tensor_parallel, _pipeline, _compiler, _model, _collectives):
+    training = (_data_parallel, _tensor_parallel, _pipeline, _compiler, _model, _profiler)
+    for rules in training if job.task == "train" else (_collectives,):
         for reason in rules(job):
             raise Conflict(reason)
 
@@ -138,8 +139,21 @@ def _model(job: Job) -> Iterator[str]:
         )
 
 
+def _profiler(job: Job) -> Iterator[str]:
+    profiler = job.profiler
+    if profiler.nsys and job.device != "cuda":
+        yield f"profiler=nsys needs CUDA, and the device is {job.device}: use profiler=trace."
+    if profiler.nsys and (profiler.trace or profiler.memory):
+        yield "Nsight Systems and torch's profiler cannot share a GPU: use profiler=nsys alone."
+    if job.profiled_ranks[-1] >= job.ranks:
+        yield (
+            f"profiler.ranks names rank {job.profiled_ranks[-1]}, but world_size={job.ranks}: "
+            f"use ranks 0 to {job.ranks - 1}."
+        )
+
+
 def _collectives(job: Job) -> Iterator[str]:
-    if job.task == "collectives" and job.ranks == 1 and "send_recv" in job.collectives.ops:
+    if job.ranks == 1 and "send_recv" in job.collectives.ops:
         yield "send_recv needs two ranks: use world_size=2, or other collectives.ops."
 
 

@@ -30,8 +30,8 @@ def ignored_setting_warnings(job: Job, overridden: Collection[str]) -> list[str]
 def inert_settings(job: Job) -> dict[str, str]:
     """The keys that change nothing in this job, each with the end of a sentence that says why."""
     inert: dict[str, str] = {}
-    every = (_task, _cluster, _model, _data_parallel, _sharding, _model_parallel, _compiler, _train)
-    for rules in every:
+    parallelism = (_data_parallel, _sharding, _model_parallel)
+    for rules in (_task, _cluster, _model, *parallelism, _compiler, _profiler, _train):
         for group, names, reason in rules(job):
             for name in names.split():
                 inert.setdefault(f"{group}.{name}".lstrip("."), reason)
@@ -57,6 +57,8 @@ _CLUSTER_KEYS = {
 
 
 def _task(job: Job) -> Rules:
+    if not job.wandb.project:
+        yield "wandb", "entity mode", "without wandb.project"
     if job.task == "train":
         yield "collectives", "ops sizes_mb", "without task=collectives"
         return
@@ -148,8 +150,18 @@ def _compiler(job: Job) -> Rules:
         yield "compiler", names, "without compilation: try compiler=inductor"
     if job.compiler.backend != "inductor":
         yield "compiler", "mode", f"on backend {job.compiler.backend}: it is for inductor"
-    if not job.profiler.trace:
-        yield "profiler", "steps", "without a trace: use profiler=trace"
+
+
+def _profiler(job: Job) -> Rules:
+    profiler, reason = job.profiler, "without a trace: use profiler=trace"
+    if not profiler.trace:
+        yield "profiler", "shapes stacks", reason
+    if not (profiler.trace or profiler.nsys):
+        yield "profiler", "wait warmup steps", reason
+    if not (profiler.trace or profiler.nsys or profiler.memory):
+        yield "profiler", "ranks max_ranks", reason
+    if profiler.ranks:
+        yield "profiler", "max_ranks", "when profiler.ranks names them"
 
 
 def _train(job: Job) -> Rules:

@@ -1,5 +1,6 @@
 """The two ways in which a job's settings can be wrong."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -10,6 +11,10 @@ class ConfigError(Exception):
 
 class Conflict(ConfigError):
     """Good values that cannot go together. A sweep skips the job and carries on."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:

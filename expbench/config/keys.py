@@ -79,3 +79,12 @@ def parse_override(override: str) -> tuple[str, str]:
     if value in ("True", "False"):  # as Hydra's sweeper respells them
         value = value.lower()
     return key, hide_secret(key, value)
+
+
+def shown_override(override: str) -> str:
+    """As it was typed, unless it holds a secret."""
+    return (
+        f"{override.partition('=')[0]}={HIDDEN}"
+        if parse_override(override)[1] == HIDDEN
+        else override
+    )

@@ -80,7 +80,12 @@ def oversubscription(ranks: int, threads: int, cpus: int, ranks_key: str) -> Ite
 
 
 def _caveats(job: Job) -> Iterator[str]:
-    options = job.parallelism
+    options, profiler = job.parallelism, job.profiler
+    if profiler.trace and not profiler.ranks and job.ranks > profiler.max_ranks:
+        yield (
+            f"Only the first {profiler.max_ranks} of {job.ranks} ranks are traced, so a straggler "
+            "may be missed. Raise profiler.max_ranks, or name them in profiler.ranks."
+        )
     if options.data == "ddp" and not options.comms:
         yield (
             "With parallelism.comms=false the ranks do not train together: read this time as a "

@@ -137,7 +137,16 @@ class Compiler:
 class Profiler:
     name: str = "trace"
     trace: bool = True
-    steps: Count = 3
+    shapes: bool = False
+    stacks: bool = False
+    memory: bool = False
+    nsys: bool = False
+    graph: bool = False
+    wait: Annotated[int, Whole(0, 10_000)] = 0
+    warmup: Annotated[int, Whole(0, 10_000)] = 1
+    steps: Annotated[int, Whole(1, 10_000)] = 3
+    ranks: Annotated[Any, ListOf(Whole(0))] = field(default_factory=list)  # empty: from rank 0 on
+    max_ranks: Count = 16
 
 
 @dataclass(frozen=True)
@@ -236,6 +245,13 @@ class Train:
 
 
 @dataclass(frozen=True)
+class Wandb:
+    project: OptionalLine = None  # None: nothing is sent
+    entity: OptionalLine = None
+    mode: Annotated[str | None, OneOf("online", "offline")] = None
+
+
+@dataclass(frozen=True)
 class Job:
     model: Model = field(default_factory=Model)
     parallelism: Parallelism = field(default_factory=Parallelism)
@@ -245,6 +261,7 @@ class Job:
     train: Train = field(default_factory=Train)
     task: Annotated[str, OneOf("train", "collectives")] = "train"
     collectives: Collectives = field(default_factory=Collectives)
+    wandb: Wandb = field(default_factory=Wandb)
     world_size: CountOrAuto = "auto"
     device: Annotated[str, OneOf("auto", "cpu", "cuda", "xpu")] = "auto"
     repeats: Annotated[int, Whole(1, 1000)] = 3
@@ -289,6 +306,12 @@ class Job:
     @property
     def seq_len(self) -> int:
         return _filled(self.train.seq_len)
+
+    @property
+    def profiled_ranks(self) -> list[int]:
+        return sorted(set(self.profiler.ranks)) or list(
+            range(min(self.ranks, self.profiler.max_ranks))
+        )
 
     @property
     def threads_per_rank(self) -> int:

@@ -8,8 +8,8 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from expbench.config.errors import ConfigError, Conflict
-from expbench.results.directory import is_disk_full, last_lines
+from expbench.config.errors import ConfigError, Conflict, is_disk_full
+from expbench.results.directory import last_lines
 from expbench.results.messages import Failure
 from expbench.results.schema import Error, Status
 

@@ -24,7 +24,7 @@ class Forker:
 
     def prepare(self, job: Job) -> str:
         """Imports what the job's ranks will need, and says how to start them."""
-        if job.cluster.start_method == "spawn" or sys.platform != "linux":
+        if job.cluster.start_method == "spawn" or job.profiler.nsys or sys.platform != "linux":
             return "spawn"
         modules = [*_RANK_MODULES, job.model.builder.rpartition(":")[0]]
         # A user's module may compute as it is imported, after which forked children hang.

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._dynamo.convert_frame import FRAME_COMPILE_COUNTER
 from torch._dynamo.utils import calculate_time_spent, counters, graph_break_reasons
+from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from expbench.parallel.parameters import local_part
 
@@ -117,25 +120,65 @@ class Allocation(NamedTuple):
     at_ns: int
     address: int
     size: int  # negative for a release
+    ranges: tuple[str, ...] = ()  # the events around it, from the outermost
 
 
-def cpu_allocations(work: Callable[[], object]) -> tuple[list[Allocation], list[int]]:
+def allocations(
+    work: Callable[[], object], device: torch.device
+) -> tuple[list[Allocation], list[int]]:
     """What `work` allocates and releases, and the times at which its gloo collectives end."""
     with torch.autograd.profiler.profile(use_kineto=True, profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None
-    allocations, collective_ends = [], []
-    for event in _walk(profile.kineto_results.experimental_event_tree()):
+    found, collective_ends = [], []
+    unvisited: list[tuple[Any, tuple[str, ...]]]
+    unvisited = [(event, ()) for event in profile.kineto_results.experimental_event_tree()]
+    while unvisited:
+        event, ranges = unvisited.pop()
         if event.tag.name == "Allocation":
-            fields = event.extra_fields
-            allocations.append(Allocation(event.start_time_ns, fields.ptr, fields.alloc_size))
-        elif event.name.startswith("gloo:"):
+            if (fields := event.extra_fields).device.type == device.type:
+                found.append(Allocation(event.start_time_ns, fields.ptr, fields.alloc_size, ranges))
+            continue
+        inner = (*ranges, event.name)
+        unvisited += [(child, inner) for child in event.children]
+        if inner[-1].startswith("gloo:"):
             collective_ends.append(event.end_time_ns)
-    return sorted(allocations), sorted(collective_ends)
+    return sorted(found), sorted(collective_ends)
 
 
-def _walk(events: list[Any]) -> Iterator[Any]:
-    while events:
-        event = events.pop()
-        events.extend(event.children)
-        yield event
+def record_cuda_history(is_on: bool) -> None:
+    torch.cuda.memory._record_memory_history("all" if is_on else None, max_entries=100_000)
+
+
+def write_cuda_snapshot(file: Path) -> None:
+    file.parent.mkdir(exist_ok=True)
+    torch.cuda.memory._dump_snapshot(str(file))
+
+
+class CollectiveSpy(TorchDispatchMode):
+    """Tells of each collective that runs: its name, its arguments by name, and its group."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, note: Callable[[str, dict[str, Any], dist.ProcessGroup], None]) -> None:
+        super().__init__()
+        self._note = note
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled code would fall back to eager
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:
+            return NotImplemented  # it comes back as the collectives behind it
+        if getattr(func, "namespace", "") in ("c10d", "_c10d_functional", "_dtensor"):
+            names = (argument.name for argument in func._schema.arguments)
+            named = dict(zip(names, args, strict=False))
+            if "process_group" in named:
+                self._note(func.__name__, named, dist.ProcessGroup.unbox(named["process_group"]))
+            elif group := named.get("group_name"):
+                is_name = isinstance(group, str)
+                self._note(
+                    func.__name__, named, _resolve_process_group(group) if is_name else group
+                )
+        return func(*args, **kwargs or {})

@@ -13,15 +13,22 @@ from expbench.config.schema import Job
 from expbench.engine import loop, memory, precision
 from expbench.engine.build import build_step, build_workload
 from expbench.engine.compile import Compilation
-from expbench.engine.flops import FlopCounter
-from expbench.engine.profiler import record_trace
+from expbench.engine.instruments import (
+    cuda_history,
+    examine_model,
+    examine_steps,
+    snapshot_if_out_of_memory,
+)
 from expbench.engine.pulse import Pulse
+from expbench.engine.skeleton import Skeleton
 from expbench.engine.step import TrainStep
+from expbench.engine.traffic import interface_counters
 from expbench.models.nested import tensors_in
+from expbench.models.workload import Workload
 from expbench.parallel.ddp import bucket_bytes
 from expbench.parallel.mesh import Mesh, build_mesh
 from expbench.results.directory import RunDirectory
-from expbench.results.samples import LaunchRequest, MemoryRecord, RankRecord
+from expbench.results.samples import LaunchRequest, MemoryRecord, RankRecord, TrafficRecord
 from expbench.results.schema import ModelFacts
 
 
@@ -29,46 +36,51 @@ def measure(
     job: Job, request: LaunchRequest, directory: RunDirectory, device: torch.device, pulse: Pulse
 ) -> RankRecord:
     mesh, compilation = build_mesh(job, device), Compilation(job)
-    workload = build_workload(job)
-    # What cannot differ between launches is taken in the first.
-    flop_counter = FlopCounter(workload.module) if request.launch == dist.get_rank() == 0 else None
-    facts = ModelFacts(
+    precision.set_tf32(job)
+    with snapshot_if_out_of_memory(job, directory), precision.attention_backend(job):
+        with cuda_history(job):
+            workload = build_workload(job)
+            # What cannot differ between launches is taken in the first.
+            skeleton = Skeleton(workload.module) if request.launch == dist.get_rank() == 0 else None
+            facts, gradient_bytes = _facts(workload, job), _gradient_bytes(workload, job)
+            step, warnings = build_step(workload, job, mesh, compilation, request.pipeline)
+            facts.input_shapes = [list(x.shape) for x in tensors_in(step.microbatches[0].inputs)]
+            if job.verbose:
+                print(step.model.module)
+            after_build_bytes = sum(memory.resident_bytes(step, device).values())
+            warm = loop.warm_up(step, device, pulse)
+        compilation.end_warm_up()
+
+        record = _time(step, mesh, pulse, warm, request.steps)
+        record.model, record.compile = facts, compilation.record()
+        record.memory.after_build_bytes = after_build_bytes
+        record.traffic.gradient_bytes = gradient_bytes
+        record.warnings = [*warnings, *compilation.warnings()]
+        if request.launch == 0:
+            examine_steps(step, device, directory, pulse, record)
+    if skeleton:
+        examine_model(skeleton, step, device, directory, record)
+    return record
+
+
+def _facts(workload: Workload, job: Job) -> ModelFacts:
+    return ModelFacts(
         parameters=sum(parameter.numel() for parameter in workload.module.parameters()),
         tokens_per_sample=workload.tokens_per_sample,
         compute_dtype=precision.compute_dtype(job, workload.module),
     )
-    step, warnings = build_step(workload, job, mesh, compilation, request.pipeline)
-    facts.input_shapes = [list(tensor.shape) for tensor in tensors_in(step.microbatches[0].inputs)]
-    if job.verbose:
-        print(step.model.module)
 
-    precision.set_tf32(job)
-    with precision.attention_backend(job):
-        record = _time(step, mesh, compilation, pulse, request.steps, facts)
-        if request.launch == 0 and device.type == "cpu":
-            record.memory.peak_bytes = memory.cpu_peak_bytes(step, device)
-        if request.launch == 0 and job.profiler.trace:
-            record_trace(step, device, directory)
-    record.warnings = [*warnings, *compilation.warnings()]
-    if flop_counter:
-        _count_flops(flop_counter, step, device, record)
-    return record
+
+def _gradient_bytes(workload: Workload, job: Job) -> int | None:
+    trained = (parameter for parameter in workload.module.parameters() if parameter.requires_grad)
+    return None if job.train.mode == "forward" else sum(parameter.nbytes for parameter in trained)
 
 
 def _time(
-    step: TrainStep,
-    mesh: Mesh,
-    compilation: Compilation,
-    pulse: Pulse,
-    steps: int | None,
-    facts: ModelFacts,
+    step: TrainStep, mesh: Mesh, pulse: Pulse, warm: list[loop.Sample], steps: int | None
 ) -> RankRecord:
     job, device = step.job, mesh.device
     on_accelerator = device.type != "cpu"
-    after_build_bytes = memory.resident_bytes(step, device)
-
-    warm = loop.warm_up(step, device, pulse)
-    compilation.end_warm_up()
     log_every = job.train.log_every
     if log_every is None:
         log_every = loop.choose_log_interval(warm, steps, device)
@@ -81,12 +93,19 @@ def _time(
     dist.barrier()
     if warm:  # otherwise the first timed step still has to start up and compile
         _set_timeout(groups, pulse.collective_timeout_s(is_in_step=True))
-    started_at = time.time()
+    started_at, before = time.time(), interface_counters()
     timed = loop.timed_steps(step, device, pulse, steps, log_every)
+    dist.barrier()  # all that was sent has then arrived
+    traffic = TrafficRecord()
+    if before and (after := interface_counters()):
+        traffic.interface_tx, traffic.interface_rx = (
+            (end - start) / len(timed) for start, end in zip(before, after, strict=True)
+        )
     pulse.beat()
     _set_timeout(groups, pulse.collective_timeout_s())
+    dist.barrier()  # and nothing more was, before every rank had read its counters
 
-    usage = MemoryRecord(after_build_bytes, memory.peak_rss_bytes())
+    usage = MemoryRecord(memory.peak_rss_bytes())
     if on_accelerator:
         usage.peak_bytes = torch.accelerator.max_memory_allocated(device)
         usage.reserved_bytes = torch.accelerator.max_memory_reserved(device)
@@ -102,31 +121,11 @@ def _time(
         losses=[loss if math.isfinite(loss) else None for loss in losses],
         log_every=log_every,
         skipped_updates=sum(sample.update_skipped for sample in timed),
-        model=facts,
         memory=usage,
-        compile=compilation.record(),
+        traffic=traffic,
         bucket_bytes=bucket_bytes(step.model.module),
         pipeline=pipeline.plan if pipeline else None,
     )
-
-
-def _count_flops(
-    counter: FlopCounter, step: TrainStep, device: torch.device, record: RankRecord
-) -> None:
-    try:
-        count = counter.count(step, device)
-    except Exception as error:  # the times are good, and must not be lost to this
-        reason = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        record.warnings.append(
-            f"FLOPs and MFU are unknown, because a copy of the model could not be run ({reason}). "
-            "Make the model work after copy.deepcopy to get them."
-        )
-        return
-    record.model.flops_per_step = count.flops
-    if step.job.train.attention != "auto" and not count.uses_attention:
-        record.warnings.append(
-            "train.attention has no effect: the model never calls scaled_dot_product_attention."
-        )
 
 
 def _set_timeout(groups: list[dist.ProcessGroup], seconds: float) -> None:

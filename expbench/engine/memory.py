@@ -4,20 +4,26 @@ An accelerator's allocator keeps count. The CPU's does not, so there one extra s
 ones, runs under the profiler, which sees every allocation, those of compiled code too.
 """
 
+import re
 import resource
 import sys
 from bisect import bisect_left
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
+from torch.profiler import record_function
 
-from expbench.engine.internals import Allocation, cpu_allocations
+from expbench.engine.internals import Allocation, allocations
 from expbench.engine.optimizer import optimizer_state
 from expbench.engine.step import TrainStep
 from expbench.models.nested import tensors_in
 from expbench.parallel.ddp import bucket_bytes
 from expbench.parallel.parameters import local_part
+from expbench.results.schema import MemoryTimeline
+
+CATEGORIES = ("parameters", "optimizer_state", "other", "gradients", "activations", "temporary")
+_GATHERING = re.compile(r"FSDP::all_gather|FullyShardedDataParallel\._pre_(forward|backward)")
+_POINTS = 200
 
 
 def peak_rss_bytes() -> int:
@@ -32,54 +38,103 @@ def current_memory(device: torch.device) -> tuple[str, float]:
     return "peak", torch.accelerator.max_memory_allocated(device)
 
 
-def resident_bytes(step: TrainStep, device: torch.device) -> int:
-    """What stays allocated from one step to the next, gradients aside."""
-    if device.type != "cpu":
-        return torch.accelerator.memory_allocated(device)
-    held = [
-        step.parameters,
-        step.microbatches,
-        [vars(module) for module in step.model.module.modules()],
-        optimizer_state(step.optimizer),
-        step.model.hidden_state(),
-        step.input_copy,
-    ]
-    parts = (local_part(tensor) for tensor in tensors_in(held) if tensor.layout == torch.strided)
-    storages = (part.untyped_storage() for part in parts if not part.is_meta)
-    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
-    return sum(sizes.values()) + sum(bucket_bytes(step.model.module) or [])
+def resident_bytes(step: TrainStep, device: torch.device) -> dict[str, int]:
+    """What stays allocated from one step to the next, by category."""
+    held = {
+        "parameters": list(step.model.module.parameters()),
+        "optimizer_state": optimizer_state(step.optimizer),
+        "other": [
+            step.microbatches,
+            [vars(module) for module in step.model.module.modules()],
+            step.model.hidden_state(),
+            step.input_copy,
+        ],
+    }
+    totals = dict.fromkeys(CATEGORIES, 0)
+    totals["gradients"] = sum(bucket_bytes(step.model.module) or [])
+    counted: set[int] = set()
+    for category, tensors in held.items():
+        sizes = _storages(tensors, device)
+        totals[category] += sum(sizes[address] for address in sizes.keys() - counted)
+        counted |= sizes.keys()
+    if device.type != "cpu":  # such as the workspaces of cuBLAS
+        totals["other"] += max(0, torch.accelerator.memory_allocated(device) - sum(totals.values()))
+    return totals
 
 
-def cpu_peak_bytes(step: TrainStep, device: torch.device) -> int:
+def memory_timeline(step: TrainStep, device: torch.device) -> MemoryTimeline:
+    """Of one further step."""
+    gradients: set[int] = set()
+
     def whole_cycle() -> None:
-        step()
+        step(record_function)
+        gradients.update(_storages([parameter.grad for parameter in step.parameters], device))
         step.zero_grad()
 
     step.zero_grad()
     resident = resident_bytes(step, device)
-    return resident + high_water(*cpu_allocations(whole_cycle))
+    return replay(resident, *allocations(whole_cycle, device), gradients)
 
 
-def high_water(allocations: Sequence[Allocation], collective_ends: Sequence[int]) -> int:
-    """The most bytes held at once.
+def peak_bytes(timeline: MemoryTimeline) -> int:
+    return max(map(sum, zip(*timeline.bytes.values(), strict=True)))
 
-    The profiler misses releases on gloo's own threads. Those are the buffers of collectives, so a
-    block that is never seen released is taken to last until the next collective has ended.
+
+def replay(
+    resident: dict[str, int],
+    events: Sequence[Allocation],
+    collective_ends: Sequence[int],
+    gradients: Collection[int] = (),
+) -> MemoryTimeline:
+    """Thinned to the fullest moment of each short stretch, so the peak is kept."""
+    changes = sorted(_changes(events, collective_ends, gradients))
+    start, end = (changes[0][0], changes[-1][0]) if changes else (0, 0)
+    held, total = dict.fromkeys(CATEGORIES, 0) | resident, sum(resident.values())
+    fullest = {-1: (total, start, dict(held))}
+    for at_ns, size, category in changes:
+        held[category] += size
+        total += size
+        stretch = (at_ns - start) * _POINTS // (end - start + 1)
+        if stretch not in fullest or total > fullest[stretch][0]:
+            fullest[stretch] = total, at_ns, dict(held)
+    return MemoryTimeline(
+        time_ms=[round((at_ns - start) / 1e6, 3) for _, at_ns, _ in fullest.values()],
+        bytes={name: [sizes[name] for *_, sizes in fullest.values()] for name in CATEGORIES},
+    )
+
+
+def _changes(
+    events: Sequence[Allocation], collective_ends: Sequence[int], gradients: Collection[int]
+) -> Iterator[tuple[int, int, str]]:
+    """The profiler misses releases on gloo's own threads. Those are the buffers of collectives, so
+    a block that is never seen released is taken to last until the next collective has ended.
     """
-    changes: list[tuple[int, int]] = []
+    last = {event.address: event for event in events if event.size > 0}
     held: dict[int, Allocation] = {}
     unreleased = []
-    for event in allocations:
+
+    def category(block: Allocation) -> str:
+        if block.address in gradients and block is last[block.address]:
+            return "gradients"
+        if any(_GATHERING.match(name) for name in block.ranges):
+            return "parameters"
+        return "activations" if "forward" in block.ranges else "temporary"
+
+    for event in events:
         block = held.pop(event.address, None)
         if event.size > 0:
             held[event.address] = event
-            changes.append((event.at_ns, event.size))
-            if block:
-                unreleased.append(block)
+            yield event.at_ns, event.size, category(event)
+            unreleased += [block] if block else []
         elif block:
-            changes.append((event.at_ns, event.size))
+            yield event.at_ns, event.size, category(block)
     for block in (*unreleased, *held.values()):
         following = bisect_left(collective_ends, block.at_ns)
         if following < len(collective_ends):
-            changes.append((collective_ends[following], -block.size))
-    return max(accumulate((size for _, size in sorted(changes)), initial=0))
+            yield collective_ends[following], -block.size, category(block)
+
+
+def _storages(tensors: object, device: torch.device) -> dict[int, int]:
+    parts = (local_part(tensor) for tensor in tensors_in(tensors) if tensor.layout == torch.strided)
+    storages = (part.untyped_storage() for part in parts if part.device.type == device.type)
+    return {storage.data_ptr(): storage.nbytes() for storage in storages}

@@ -40,6 +40,7 @@ def planned_styles(workload: Workload, job: Job) -> dict[str, Any]:
     if not workload.tp_plan:
         raise Conflict(f"{model} has no tensor-parallel plan: set Workload.tp_plan, or use pp.")
     names = [name for name, _ in workload.module.named_modules()]
+    names = names if "" in workload.tp_plan else names[1:]  # `*` does not stand for the root
     styles: dict[str, Any] = {}
     for pattern, style in workload.tp_plan.items():
         matching = [name for name in names if _matches(name, pattern)]

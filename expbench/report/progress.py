@@ -12,15 +12,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, TimeElapsedColumn
 from rich.progress import Progress as Bar
 from rich.text import Text
 
+from expbench.report.units import counted, figure
 from expbench.report.wording import (
-    counted,
     describe_error,
     describe_job,
     describe_place,
     describe_verification,
-    figure,
-    varying_keys,
+    label,
 )
+from expbench.results.collection import varying_keys
 from expbench.results.directory import RunDirectory
 from expbench.results.samples import LIVE_PREFIX, Launch
 from expbench.results.schema import Result
@@ -120,7 +120,7 @@ class Progress:
     def _name(self, result: Result) -> str:
         if len(self._jobs) == 1:
             return "job"
-        settings = " ".join(f"{key}={result.overrides.get(key)}" for key in self._keys)
+        settings = label(result, self._keys)
         return f"job {result.name} ({settings})" if settings else f"job {result.name}"
 
     def _draw(self) -> None:

@@ -1,57 +1,40 @@
-"""What a command ends with: a table sorted by throughput, then reasons and warnings."""
+"""What a command ends with: a table sorted by throughput, reasons and warnings, and the answer."""
 
 import shlex
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from rich.table import Table
-
-from expbench.analysis.statistics import relative_error
+from expbench.analysis.ranking import ranked
+from expbench.report.answer import answers
+from expbench.report.columns import columns_for
+from expbench.report.details import COLLECTIVE_FIGURES, collective_rows, detail_lines, fit_lines
+from expbench.report.diagnosis import finding_lines
 from expbench.report.terminal import grid, show
-from expbench.report.wording import (
-    VERDICTS,
-    counted,
-    describe_verification,
-    figure,
-    placement_note,
-    size,
-    varying_keys,
-)
+from expbench.report.units import counted, figure, size
+from expbench.report.wording import placement_note
+from expbench.results.collection import setting, varying_keys
 from expbench.results.schema import OPEN, Result
 
-
-def _interval(result: Result) -> str:
-    share = relative_error(result.step_ms) if result.step_ms else None
-    return "" if share is None else f"±{share:.1%}"
-
-
-def _percent(share: float | None) -> str:
-    return "" if share is None else f"{share:.1%}"
-
-
-_COLUMNS: dict[str, Callable[[Result], str]] = {
-    "samples/s": lambda r: figure(r.throughput.samples_per_s),
-    "tokens/s": lambda r: figure(r.throughput.tokens_per_s),
-    "step ms": lambda r: figure(r.step_ms.median if r.step_ms else None),
-    "95% CI": _interval,
-    "MFU": lambda r: _percent(r.throughput.mfu),
-    "peak memory": lambda r: size(r.memory.peak_bytes),
-    "bubble": lambda r: _percent(r.pipeline.measured_bubble if r.pipeline else None),
-    "verify": lambda r: VERDICTS[r.verification.passed] if r.verification else "",
-    "compile s": lambda r: figure(r.compile.cold_s),
-}
+_NOTES_SHOWN = 12  # of findings, and of warnings
+_JOBS_NAMED = 12
 
 
 def print_results(results: Sequence[Result], directory: Path) -> None:
-    is_training = any(result.config["task"] == "train" for result in results)
-    tables = [_table(results)] if is_training or len(results) > 1 else []
-    tables += [_collectives(results)] if any(result.collectives for result in results) else []
-    details = _details(results[0]) if len(results) == 1 else ()
-    lines = [*details, *_fits(results), *_notes(results), *_placement(results)]
+    is_sweep = len(results) > 1
+    tables = [_table(results)] if is_sweep or results[0].config["task"] == "train" else []
+    for result in results:
+        if result.collectives:
+            heading = f"job {result.name}" if is_sweep else "op"
+            rates = grid([heading], COLLECTIVE_FIGURES, collective_rows(result))
+            tables.append("\n".join([rates, *fit_lines(result)]))
+    details = () if is_sweep else detail_lines(results[0])
+    closing = list(_answers(results)) if is_sweep else []
     if any(result.status in OPEN for result in results):
-        lines.append(f"Not finished: see `expbench status {shlex.quote(str(directory))}`.")
-    show(tables, [*lines, f"Results are in {directory}"])
+        closing.append(f"Not finished: see `expbench status {shlex.quote(str(directory))}`.")
+    page = ", with report.html" if (directory / "report.html").exists() else ""
+    notes = "\n".join([*details, *_notes(results)])
+    show([*tables, notes], [*closing, f"Results are in {directory}{page}"])
 
 
 def print_status(results: Sequence[Result], in_slurm: Mapping[str, str]) -> None:
@@ -59,7 +42,7 @@ def print_status(results: Sequence[Result], in_slurm: Mapping[str, str]) -> None
     rows = [
         [
             result.name,
-            *(result.overrides.get(key, "") for key in keys),
+            *(setting(result, key) for key in keys),
             result.status,
             f"{result.launches_done}/{result.config['repeats']}",
             _headline(result) if result.error else in_slurm.get(result.name, ""),
@@ -90,53 +73,31 @@ def print_nodes(result: Result) -> None:
     show(tables, [*lines, *_notes([result])])
 
 
-def _collectives(results: Sequence[Result]) -> Table:
+def _table(results: Sequence[Result]) -> str:
+    keys, columns = varying_keys(results), columns_for(results)
     names = ["job"] if len(results) > 1 else []
     rows = [
         [
             *(result.name for _ in names),
-            row.op,
-            size(row.bytes),
-            *map(figure, (row.time_us, row.algbw_gb_s, row.busbw_gb_s)),
-            str(row.wrong),
-        ]
-        for result in results
-        for row in result.collectives
-    ]
-    return grid([*names, "op"], ["size", "time µs", "algbw GB/s", "busbw GB/s", "wrong"], rows)
-
-
-def _fits(results: Sequence[Result]) -> Iterator[str]:
-    for result in results:
-        job = f" (job {result.name})" if len(results) > 1 else ""
-        for fit in result.collective_fits:
-            rate = f", then {figure(fit.busbw_gb_s)} GB/s of busbw" if fit.busbw_gb_s else ""
-            yield f"{fit.op}{job}: {figure(fit.latency_us)} µs of latency{rate}"
-
-
-def _placement(results: Sequence[Result]) -> Iterator[str]:
-    if note := placement_note(results):
-        yield f"note: {note}"
-
-
-def _table(results: Sequence[Result]) -> Table:
-    keys = varying_keys(results)
-    # `parallelism.bucket_cap_mb` is headed by two lines, to keep the table narrow.
-    labels = {key.replace(".", ".\n", 1): key for key in keys}
-    columns = {name: cell for name, cell in _COLUMNS.items() if any(map(cell, results))}
-    names = ["job"] if len(results) > 1 else []
-
-    rows = [
-        [
-            *(result.name for _ in names),
-            *(result.overrides.get(key, "") for key in keys),
+            *(setting(result, key) for key in keys),
             result.status,
-            *(cell(result) for cell in columns.values()),
+            *(column.text(result) for column in columns),
         ]
-        for result in sorted(results, key=_rank)
+        for result in ranked(results)
     ]
-    figures = [heading.replace(" ", "\n") if keys else heading for heading in columns]
-    return grid([*names, *labels, "status"], figures, rows)
+    # Headings take two lines, to keep the table narrow.
+    words = [*names, *(key.replace(".", ".\n", 1) for key in keys), "status"]
+    return grid(words, [column.heading.replace(" ", "\n") for column in columns], rows)
+
+
+def _answers(results: Sequence[Result]) -> Iterator[str]:
+    for answer in answers(results):
+        if len(answer.contest.jobs) > 1:
+            yield f"Fastest for {answer.workload}: {answer.headline}."
+            yield from (f"  {line}" for line in answer.lines)
+            yield f"  To run it again: {answer.contest.best.command}"
+    if note := placement_note(results):
+        yield note
 
 
 def _headline(result: Result) -> str:
@@ -145,51 +106,25 @@ def _headline(result: Result) -> str:
     return rank + result.error.message.partition("\n")[0]
 
 
-def _rank(result: Result) -> tuple[bool, float]:
-    return result.status != "ok", -(result.throughput.samples_per_s or 0)
-
-
-def _details(result: Result) -> Iterator[str]:
-    if not result.launches:
-        return
-    model, built = result.model, result.compile
-    flops = f", {figure(model.flops_per_step / 1e9)} GFLOP a step" if model.flops_per_step else ""
-    shapes = ", ".join(" x ".join(map(str, shape)) for shape in model.input_shapes or ())
-    yield f"Model: {model.parameters:,} parameters{flops}; inputs {shapes}"
-    phases = {name: ms for name, ms in vars(result.phases_ms).items() if ms is not None}
-    yield "Phases: " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in phases.items())
-    steps = counted(len(result.launches[0].step_ms), "timed step")
-    yield f"Measured: {counted(len(result.launches), 'launch')} of {steps}"
-    if plan := result.pipeline:
-        yield (
-            f"Pipeline: cut before {', '.join(plan.cuts)}; stages take "
-            f"{', '.join(map(figure, plan.stage_ms))} ms a microbatch; bubble "
-            f"{_percent(plan.predicted_bubble)} predicted, "
-            f"{_percent(plan.measured_bubble)} measured"
-        )
-    if result.verification:
-        yield f"Verification: {describe_verification(result)}"
-    if built.graphs is not None:
-        warm = f", warm {figure(built.warm_s)} s" if built.warm_s is not None else ""
-        yield (
-            f"Compile: cold {figure(built.cold_s)} s{warm}; {counted(built.graphs, 'graph')}, "
-            f"{counted(built.graph_breaks or 0, 'graph break')}, "
-            f"{counted(built.recompiles or 0, 'recompile')}"
-        )
-
-
 def _notes(results: Sequence[Result]) -> Iterator[str]:
-    """Each sentence once, with the jobs that it is about."""
-    notes: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for result in results:
+    """Each sentence once, with the jobs that it is about; those of the best jobs first."""
+    notes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for result in ranked(results):
         if result.error:
-            notes[result.status, _headline(result)].append(result.name)
+            notes[result.status][_headline(result)].append(result.name)
+        for line in finding_lines(result.diagnosis) if result.diagnosis else ():
+            notes["finding"][line].append(result.name)
         for warning in result.warnings:
-            notes["warning", warning].append(result.name)
-    for (kind, text), names in sorted(notes.items(), key=lambda note: note[0][0] == "warning"):
-        if len(results) == 1:
-            yield f"{kind}: {text}"
-        elif len(names) == len(results):
-            yield f"{kind} (all jobs): {text}"
-        else:
-            yield f"{kind} ({'job' if len(names) == 1 else 'jobs'} {', '.join(names)}): {text}"
+            notes["warning"][warning].append(result.name)
+    for kind in sorted(notes, key=lambda kind: (kind == "warning", kind == "finding")):
+        for text, names in list(notes[kind].items())[:_NOTES_SHOWN]:
+            yield f"{kind}{_about(names, len(results))}: {text}"
+        if len(notes[kind]) > _NOTES_SHOWN:
+            yield f"{kind}: {len(notes[kind]) - _NOTES_SHOWN} more are in the report."
+
+
+def _about(names: Sequence[str], jobs: int) -> str:
+    if len(names) == jobs:
+        return " (all jobs)" if jobs > 1 else ""
+    listed = ", ".join(sorted(names, key=lambda name: name.zfill(8))[:_JOBS_NAMED])
+    return f" (job{'s' * (len(names) > 1)} {listed}{', ...' * (len(names) > _JOBS_NAMED)})"

@@ -1,12 +1,14 @@
-"""A job as one TensorBoard run: per-step scalars, and a row of the HParams table."""
+"""A job as one TensorBoard run: scalars, its diagnosis as text, and a row of the HParams table."""
 
 import io
-import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from expbench.config.keys import flatten, spell
+from expbench.report.diagnosis import diagnosis_tables, finding_lines
+from expbench.report.markdown import escape_markdown, markdown_table
+from expbench.report.metrics import step_scalars, summary_scalars
 from expbench.results.directory import RunDirectory, write_whole
 from expbench.results.schema import Result
 
@@ -16,6 +18,7 @@ def write_tensorboard(result: Result, directory: RunDirectory) -> None:
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+    from tensorboard.plugins.text.summary_v2 import text_pb
     from tensorboard.summary.writer.record_writer import RecordWriter
 
     content, now = io.BytesIO(), time.time()
@@ -24,17 +27,18 @@ def write_tensorboard(result: Result, directory: RunDirectory) -> None:
     def write(**fields: Any) -> None:
         writer.write(Event(wall_time=now, **fields).SerializeToString())
 
-    def write_scalars(step: int, scalars: Mapping[str, float | None]) -> None:
-        known = {tag: value for tag, value in scalars.items() if value is not None}
-        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in known.items()]
+    def write_scalars(step: int, scalars: Mapping[str, float]) -> None:
+        values = [Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()]
         write(step=step, summary=Summary(value=values))
 
     write(file_version="brain.Event:2")
     # In this file rather than through add_hparams, which would show as a second run.
     row = hparams_pb(_hparams(result), trial_id=str(directory.path))
     write(summary=Summary.FromString(row.SerializeToString()))
-    write_scalars(0, _summary(result))
-    for step, scalars in enumerate(_steps(result), start=1):
+    write_scalars(0, summary_scalars(result))
+    for tag, text in _texts(result):
+        write(step=0, summary=text_pb(tag, text))
+    for step, scalars in enumerate(step_scalars(result), start=1):
         write_scalars(step, scalars)
     write_whole(directory.tensorboard / "events.out.tfevents.expbench", content.getvalue())
 
@@ -49,26 +53,15 @@ def _hparams(result: Result) -> dict[str, bool | float | str]:
     }
 
 
-def _summary(result: Result) -> dict[str, float | None]:
-    return {
-        "summary/step_ms": result.step_ms.median if result.step_ms else None,
-        "summary/samples_per_s": result.throughput.samples_per_s,
-        "summary/tokens_per_s": result.throughput.tokens_per_s,
-        "summary/mfu": result.throughput.mfu,
-        "summary/peak_memory_bytes": result.memory.peak_bytes,
-        "summary/compile_cold_s": result.compile.cold_s,
+def _texts(result: Result) -> Iterator[tuple[str, str]]:
+    diagnosis = result.diagnosis
+    notes = {
+        "error": [result.error.message] if result.error else [],
+        "warnings": result.warnings,
+        "findings": (list(finding_lines(diagnosis)) or ["No findings."]) if diagnosis else [],
     }
-
-
-def _steps(result: Result) -> Iterator[dict[str, float | None]]:
-    """The timed steps of every launch, one launch after another."""
-    for launch in result.launches:
-        losses = launch.losses[-len(launch.step_ms) :]
-        for index, (step_ms, loss) in enumerate(zip(launch.step_ms, losses, strict=True)):
-            yield {
-                "step/time_ms": step_ms,
-                "step/device_time_ms": launch.device_ms[index] if launch.device_ms else None,
-                "step/loss": math.nan if loss is None else loss,
-                "step/samples_per_s": result.config["train"]["global_batch_size"] * 1000 / step_ms,
-                "step/peak_memory_bytes": result.memory.peak_bytes,
-            }
+    for tag, lines in notes.items():
+        if lines:
+            yield tag, "\n".join(f"- {escape_markdown(line)}" for line in lines)
+    for tag, words, figures, rows in diagnosis_tables(diagnosis) if diagnosis else ():
+        yield f"trace/{tag}", markdown_table([*words, *figures], rows)

@@ -1,36 +1,31 @@
-"""Tables and lines on standard output. Users' text is never read as markup."""
+"""Tables and lines on standard output. A table runs over a narrow terminal's edge, uncut."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
-_UNLIMITED_WIDTH = 10_000  # a file or a pipe has no edge to wrap at
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a user's text must not drive the terminal
 
 
-def grid(words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
-    """Columns of words, then columns of figures."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for heading in words:
-        table.add_column(Text(heading))
-    for heading in figures:
-        table.add_column(Text(heading), justify="right")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return table
+def grid(words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Columns of words, then columns of figures. A heading may have several lines."""
+    headings = [heading.split("\n") for heading in (*words, *figures)]
+    height = max(map(len, headings))
+    head = list(zip(*([""] * (height - len(lines)) + lines for lines in headings), strict=True))
+    body = [[" ".join(cell.splitlines()) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*head, *body, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        return "  ".join(
+            cell.ljust(width) if place < len(words) else cell.rjust(width)
+            for place, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        ).rstrip()
+
+    rule = "─" * (sum(widths) + 2 * len(widths) - 2)
+    return "\n".join([*map(line, head), rule, *map(line, body)])
 
 
-def show(tables: Iterable[Table], lines: Iterable[str]) -> None:
-    console = Console(width=None if sys.stdout.isatty() else _UNLIMITED_WIDTH, highlight=False)
-    for table in tables:
-        # Better to run over a narrow terminal's edge than to cut a figure short.
-        roomy = console.options.update_width(_UNLIMITED_WIDTH)
-        console.width = max(console.width, console.measure(table, options=roomy).maximum)
-        console.print()
-        console.print(table)
-    console.print()
-    for line in lines:
-        console.print(Text(line), soft_wrap=True)
+def show(tables: Iterable[str], lines: Iterable[str]) -> None:
+    text = _CONTROL.sub("?", "\n\n".join(filter(None, [*tables, "\n".join(lines)])))
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n" + text.encode(encoding, errors="replace").decode(encoding))

@@ -1,18 +1,18 @@
-"""Jobs and figures as short pieces of text."""
+"""Jobs as short pieces of text."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+from expbench.report.units import counted
+from expbench.results.collection import setting
 from expbench.results.directory import RunDirectory
 from expbench.results.schema import Result
 
 VERDICTS = {True: "passed", False: "failed", None: "lossy"}
 
 
-def varying_keys(results: Sequence[Result]) -> list[str]:
-    keys = dict.fromkeys(key for result in results for key in result.overrides)
-    return [key for key in keys if len({result.overrides.get(key) for result in results}) > 1]
+def label(result: Result, keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={setting(result, key)}" for key in keys)
 
 
 def describe_place(result: Result) -> str:
@@ -45,6 +45,13 @@ def describe_error(result: Result, directory: RunDirectory) -> str:
         return f"{result.status}: {result.error.message}"
     log = directory.log_file(rank)
     return f"{result.status} on rank {rank}: {result.error.message}\n  Its log is {log}"
+
+
+def describe_workload(result: Result) -> str:
+    model, mode = result.config["model"], result.config["train"]["mode"]
+    name = f"{model['name']} {model['size']}" if model["sizes"] else model["name"]
+    shape = " x ".join(map(str, next(iter(result.model.input_shapes or ()), [])[1:]))
+    return name + f", samples of {shape}" * bool(shape) + f", up to {mode}" * (mode != "full")
 
 
 def describe_job(result: Result) -> str:
@@ -84,24 +91,3 @@ def _parallelism(config: dict[str, Any]) -> str:
     if options["pp"] != 1:
         axes += [options["schedule"], counted(config["train"]["microbatches"], "microbatch")]
     return f"{options['name']} ({', '.join(axes)})" if axes else options["name"]
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("ch") else "s")
-
-
-def figure(value: float | None) -> str:
-    """Three significant digits, or all of the whole part."""
-    if value is None:
-        return ""
-    decimals = max(0, 2 - math.floor(math.log10(abs(value)))) if value else 0
-    return f"{value:,.{decimals}f}"
-
-
-def size(count: int | None) -> str:
-    if count is None:
-        return ""
-    for unit, name in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
-        if count >= unit:
-            return f"{figure(count / unit)} {name}"
-    return f"{count} B"

@@ -1,6 +1,6 @@
 """The run directory: the only channel between driver and ranks, and the only record."""
 
-import errno
+import codecs
 import os
 import re
 import shutil
@@ -18,7 +18,15 @@ from expbench.results.samples import Launch, VerifyRecord
 from expbench.results.schema import SCHEMA_VERSION, Environment, Node, Result
 
 Record = TypeVar("Record")
-_MEASURED = ("samples", "traces", "tensorboard")
+_MEASURED = (
+    "samples",
+    "traces",
+    "tensorboard",
+    "memory",
+    "trace_merged.json.gz",
+    "graph.dot",
+    "graph.svg",
+)
 _PARTIAL = ".partial-"
 
 
@@ -42,11 +50,22 @@ class RunDirectory:
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
+    @property
+    def traces(self) -> Path:
+        return self.path / "traces"
+
+    @property
+    def merged_trace(self) -> Path:
+        return self.path / "trace_merged.json.gz"
+
     def log_file(self, rank: int) -> Path:
         return self.path / "logs" / f"rank{rank}.log"
 
     def trace_file(self, rank: int) -> Path:
-        return self.path / "traces" / f"rank{rank}.pt.trace.json.gz"
+        return self.traces / f"rank{rank}.pt.trace.json.gz"
+
+    def snapshot_file(self, rank: int) -> Path:
+        return self.path / "memory" / f"rank{rank}.pickle"
 
     def record_file(self, launch: Launch, rank: int) -> Path:
         folder = launch if isinstance(launch, str) else f"launch{launch}"
@@ -77,14 +96,19 @@ class RunDirectory:
 
     def read_result(self) -> Result:
         try:
-            content = msgspec.json.decode(self.result_file.read_bytes(), type=dict[str, Any])
+            content = msgspec.json.decode(
+                self.result_file.read_bytes().removeprefix(codecs.BOM_UTF8), type=dict[str, Any]
+            )
             if (version := content.get("schema_version")) != SCHEMA_VERSION:
                 raise ConfigError(
                     f"{self.result_file} has schema version {version} and this expbench reads "
                     f"{SCHEMA_VERSION}: upgrade expbench."
                 )
-            return msgspec.convert(content, Result)
-        except msgspec.DecodeError as error:
+            result = msgspec.convert(content, Result)
+            # A key that is newer than the file gets its default, which is how the job behaved.
+            result.config = msgspec.to_builtins(msgspec.convert(result.config, Job))
+            return result
+        except (msgspec.DecodeError, RecursionError) as error:
             raise ConfigError(f"{self.result_file} is damaged: {error}.") from None
 
     def read_records(self, launch: int, ranks: int, kind: type[Record]) -> list[Record]:
@@ -96,17 +120,9 @@ class RunDirectory:
 
     def read_environment(self) -> Environment | None:
         if environment := read_if_present(self.environment_file, Environment):
-            files = sorted(self.node_file(0).parent.glob("rank*.json"), key=_natural_order)
+            files = sorted(self.node_file(0).parent.glob("rank*.json"), key=natural_order)
             environment.nodes = [msgspec.json.decode(f.read_bytes(), type=Node) for f in files]
         return environment
-
-
-def load(directory: str | os.PathLike[str]) -> list[Result]:
-    """The results under a run or sweep directory, in job order."""
-    files = sorted(Path(directory).rglob("result.json"), key=_natural_order)
-    if not files:
-        raise ConfigError(f"There is no result.json under {directory}: name a run or sweep folder.")
-    return [RunDirectory(file.parent).read_result() for file in files]
 
 
 def partial_name(name: str) -> str:
@@ -140,10 +156,6 @@ def naming(path: Path) -> Iterator[None]:
         raise
 
 
-def is_disk_full(error: BaseException) -> bool:
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
 def write_json(path: Path, record: object) -> None:
     write_whole(path, msgspec.json.encode(record))
 
@@ -159,5 +171,5 @@ def last_lines(log: Path) -> list[str]:
     return []
 
 
-def _natural_order(path: Path) -> list[str]:
+def natural_order(path: Path) -> list[str]:
     return [part.zfill(12) if part.isdecimal() else part for part in re.split(r"(\d+)", str(path))]

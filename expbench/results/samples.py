@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from expbench.results.schema import ModelFacts, PipelinePlan, Verification
+from expbench.results.schema import MemoryTimeline, ModelFacts, PipelinePlan, Verification
 
 Launch = int | Literal["verify"]  # the timed ones are numbered from 0
 
@@ -28,10 +28,21 @@ class CompileRecord:
 
 @dataclass
 class MemoryRecord:
-    after_build_bytes: int
     rss_bytes: int
+    after_build_bytes: int | None = None
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
+    timeline: MemoryTimeline | None = None
+
+
+@dataclass
+class TrafficRecord:
+    """Bytes in a step."""
+
+    gradient_bytes: int | None = None
+    sent_to: dict[int, float] | None = None  # by rank, if every collective ran as a ring
+    interface_tx: float | None = None  # the counters are the whole node's
+    interface_rx: float | None = None
 
 
 @dataclass
@@ -47,10 +58,12 @@ class RankRecord:
     losses: list[float | None]  # this rank's own, warm-up included; none before a pipeline's end
     log_every: int
     skipped_updates: int
-    model: ModelFacts  # rank 0 counts the FLOPs, of one data-parallel rank's batch
     memory: MemoryRecord
-    compile: CompileRecord | None
     bucket_bytes: list[int] | None
+    traffic: TrafficRecord
+    # Rank 0 counts the FLOPs, of one data-parallel rank's batch.
+    model: ModelFacts = field(default_factory=ModelFacts)
+    compile: CompileRecord | None = None
     pipeline: PipelinePlan | None = None
     warnings: list[str] = field(default_factory=list)
 

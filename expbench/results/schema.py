@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from expbench.results.diagnosis import Diagnosis
+
 SCHEMA_VERSION = 1
 
 Status = Literal[
     "pending", "running", "ok", "failed", "oom", "timeout", "cancelled", "mismatch", "skipped"
 ]
-FAILURES: tuple[Status, ...] = ("failed", "oom", "timeout", "mismatch")
 OPEN: tuple[Status, ...] = ("pending", "running")
 FINISHED: tuple[Status, ...] = ("ok", "skipped")  # what resume leaves alone
 
@@ -102,6 +103,14 @@ class Throughput:
 
 
 @dataclass
+class MemoryTimeline:
+    """One step. Each category has its bytes at each of the times."""
+
+    time_ms: list[float]
+    bytes: dict[str, list[int]]
+
+
+@dataclass
 class Memory:
     peak_bytes: int | None = None
     per_rank_peak_bytes: list[int] | None = None
@@ -109,6 +118,8 @@ class Memory:
     reserved_bytes: int | None = None
     reserved_share: float | None = None
     rss_bytes: int | None = None
+    peak_by_category: dict[str, int] | None = None
+    timeline: MemoryTimeline | None = None
 
 
 @dataclass
@@ -123,6 +134,7 @@ class Compile:
 @dataclass
 class Communication:
     bucket_bytes: list[int] | None = None
+    gradient_bytes: int | None = None
     effective_gbit_s: float | None = None
     predicted_tx_bytes: int | None = None
     observed_tx_bytes: int | None = None
@@ -194,6 +206,7 @@ class Result:
     error: Error | None = None
     name: str  # the job's folder within its sweep
     overrides: dict[str, str]
+    command: str = ""  # runs it again
     config: dict[str, Any]
     environment: Environment | None = None
     model: ModelFacts = field(default_factory=ModelFacts)
@@ -209,9 +222,13 @@ class Result:
     collective_fits: list[CollectiveFit] = field(default_factory=list)
     pipeline: PipelinePlan | None = None
     verification: Verification | None = None
-    diagnosis: dict[str, Any] | None = None
+    diagnosis: Diagnosis | None = None
     warnings: list[str] = field(default_factory=list)
 
     @property
     def launches_done(self) -> int:
         return len(self.collectives[0].launches_us if self.collectives else self.launches)
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status not in (*OPEN, *FINISHED)

@@ -15,7 +15,7 @@ from expbench.clusters.slurm.ending import RESTARTED, announced_state, describe_
 from expbench.config.keys import updated
 from expbench.report.progress import Progress
 from expbench.results.manifest import Root
-from expbench.results.schema import FAILURES, FINISHED
+from expbench.results.schema import FINISHED
 from expbench.results.submissions import Submission
 from expbench.sweep.driver import Driver
 from expbench.sweep.plan import planned_jobs
@@ -54,7 +54,7 @@ def main(root: Root, token: str) -> int:
             if (state := announced_state(log)) in ("CANCELLED", "TIMEOUT"):  # no requeue follows
                 close_open(jobs, *describe_ending(submission.slurm_job, JobState(state), log))
             return 1
-    return int(any(planned.result().status in FAILURES for planned in jobs))
+    return int(any(planned.result().has_failed for planned in jobs))
 
 
 if __name__ == "__main__":

@@ -23,12 +23,12 @@ from expbench.config.compose import (
 from expbench.config.errors import ConfigError
 from expbench.config.explain import explained
 from expbench.report.progress import Progress
+from expbench.results.collection import Results
 from expbench.results.directory import write_whole
 from expbench.results.manifest import Entry, Manifest, Root, refuse_used
-from expbench.results.schema import Result
 from expbench.sweep.dispatch import Dispatcher
 from expbench.sweep.plan import PlannedJob, Planner
-from expbench.sweep.record import publish
+from expbench.sweep.record import conclude, publish
 
 Batch = tuple[Sequence[Sequence[str]], int]  # each job's overrides, and the first job's number
 
@@ -38,7 +38,7 @@ def run(
     *,
     config_dir: str | os.PathLike[str] | None = None,
     quiet: bool = False,
-) -> list[Result]:
+) -> Results:
     """Runs one job, or a sweep if an override lists several values, as the command line would.
 
     Raises ConfigError for bad input. A job that fails raises nothing: see its `status`.
@@ -74,14 +74,18 @@ class Command:
         return grid is None or len(grid) > 1
 
     def execute(self, multirun: bool) -> None:
-        with self._holding, closing(self._dispatcher):
-            if multirun or self._master.hydra.mode == RunMode.MULTIRUN:
-                self._sweep()
-            else:
-                self._single_run()
+        is_sweep = multirun or self._master.hydra.mode == RunMode.MULTIRUN
+        with self._holding:
+            try:
+                with closing(self._dispatcher):
+                    self._sweep() if is_sweep else self._single_run()
+            except KeyboardInterrupt:
+                conclude(self._written, [], self.root, self._progress)
+                raise
+            conclude(self._written, self._written, self.root, self._progress)
 
-    def results(self) -> list[Result]:
-        return [planned.result() for planned in self._written]
+    def results(self) -> Results:
+        return Results(planned.result() for planned in self._written)
 
     def _single_run(self) -> None:
         composed, planned = self._plan(self._master.hydra.overrides.task, None)

@@ -1,7 +1,7 @@
 """Working on a folder that an earlier command made: its status, and resuming or cancelling it."""
 
 import time
-from contextlib import chdir, closing
+from contextlib import chdir, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,10 +10,11 @@ from expbench.config.errors import ConfigError
 from expbench.report.progress import Progress
 from expbench.results.manifest import Root
 from expbench.results.schema import FINISHED, OPEN
+from expbench.results.submissions import Submission
 from expbench.sweep.dispatch import Dispatcher
 from expbench.sweep.plan import PlannedJob, planned_jobs
 from expbench.sweep.queue import Queue, describe_state
-from expbench.sweep.record import close_open, publish
+from expbench.sweep.record import close_open, conclude, publish
 
 _STOP_PATIENCE_S = 60
 
@@ -50,6 +51,13 @@ def look_at(directory: Path) -> Standing:
     return standing
 
 
+def settle(directory: Path) -> None:
+    """Records what has become of any jobs that were left to Slurm."""
+    with suppress(ConfigError):  # results can be read without their manifest
+        if Submission.all_in(Root.above(directory.resolve())):
+            look_at(directory)
+
+
 def resume(directory: Path, progress: Progress) -> None:
     standing = look_at(directory)
     root = standing.root
@@ -71,6 +79,8 @@ def resume(directory: Path, progress: Progress) -> None:
                 publish(planned.blank, planned.directory)
             progress.announce([planned.blank for planned in left], root.path)
             dispatcher.run(left, root)
+            dispatcher.close()
+            conclude(planned_jobs(root), left, root, progress)
 
 
 def cancel(directory: Path) -> list[PlannedJob]:

@@ -1,5 +1,6 @@
 """Deciding, before anything starts, what each job of a sweep will be and whether it runs."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,9 @@ from expbench.clusters.base import Cluster
 from expbench.config.compose import Composed
 from expbench.config.effects import identity, ignored_setting_warnings
 from expbench.config.errors import ConfigError, Conflict
-from expbench.config.keys import parse_override, updated, without_secrets
+from expbench.config.keys import parse_override, shown_override, updated, without_secrets
 from expbench.config.schema import Job
+from expbench.report.wandb import require_wandb
 from expbench.results.directory import RunDirectory
 from expbench.results.manifest import Root
 from expbench.results.schema import Error, Result
@@ -59,6 +61,8 @@ class Planner:
         warnings: list[str] = []
         overrides = dict(map(parse_override, composed.overrides))
         check_backend(job)
+        if job.wandb.project:
+            require_wandb()
         try:
             job, warnings = _resolved(job, cluster)
         except Conflict as conflict:
@@ -73,6 +77,9 @@ class Planner:
             error=Error(None, skip) if skip else None,
             name=name,
             overrides=overrides,
+            command=shlex.join(
+                ["expbench", *composed.flags, *map(shown_override, composed.overrides)]
+            ),
             config=msgspec.to_builtins(without_secrets(job)),
             warnings=warnings,
         )

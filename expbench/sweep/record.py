@@ -2,14 +2,21 @@
 
 import os
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from expbench.analysis.bandwidth import summarize_collectives
 from expbench.analysis.summary import summarize, with_environment, with_verification
+from expbench.analysis.trace.merge import merge_traces
+from expbench.analysis.trace.runs import diagnose_job
+from expbench.config.errors import ConfigError
+from expbench.report.files import write_report
+from expbench.report.progress import Progress
 from expbench.report.tensorboard import write_tensorboard
+from expbench.report.wandb import send_to_wandb
 from expbench.results.directory import RunDirectory
+from expbench.results.manifest import Root
 from expbench.results.samples import CollectiveSample, RankRecord
 from expbench.results.schema import OPEN, Error, Result, Status
 from expbench.sweep.plan import PlannedJob
@@ -35,8 +42,19 @@ def record(
     else:
         records = [directory.read_records(n, job.ranks, RankRecord) for n in range(launches)]
         result = summarize(result, job, records)
+        if launches and job.profiler.trace and status not in OPEN:
+            result = _with_diagnosis(result, planned)
     publish(result, directory)
     return result
+
+
+def _with_diagnosis(result: Result, planned: PlannedJob) -> Result:
+    try:
+        diagnosis = diagnose_job(planned.directory, result)
+        merge_traces(planned.directory, planned.job.profiled_ranks)
+    except ConfigError as error:  # the times are good, and must not be lost to this
+        return replace(result, warnings=[*result.warnings, f"There is no diagnosis: {error}"])
+    return replace(result, diagnosis=diagnosis)
 
 
 def publish(result: Result, directory: RunDirectory) -> None:
@@ -54,6 +72,15 @@ def close_open(jobs: Iterable[PlannedJob], status: Status, error: Error | None =
             closed = replace(result, status=status, error=error or Error(None, stopped))
             with suppress(OSError):  # a full disk may be the very cause
                 publish(closed, planned.directory)
+
+
+def conclude(
+    jobs: Sequence[PlannedJob], fresh: Sequence[PlannedJob], root: Root, progress: Progress
+) -> None:
+    """What follows the last launch. `fresh` are the jobs that this command has run."""
+    if jobs and jobs[0].directory.path != root.path:
+        write_report([planned.result() for planned in jobs], root.path)
+    send_to_wandb([planned.result() for planned in fresh], root.path, progress.say)
 
 
 def current_commit() -> str | None:

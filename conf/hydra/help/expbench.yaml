@@ -8,7 +8,9 @@ template: |
     expbench [KEY=VALUE ...]            one job
     expbench -m [KEY=A,B,C ...]         a sweep over every combination
     expbench doctor [KEY=VALUE ...]     check a cluster before spending time on it
-    expbench report DIR                 the results that are on disk
+    expbench analyze PATH               why a step is slow, from a run's traces or your own
+    expbench report DIR                 the table, summary.csv and report.html, from the disk
+    expbench compare A B                is B faster or slower? --fail-slower 5 is a gate for CI
     expbench status|resume|cancel DIR   a run that is queued, running or was interrupted
 
   Groups (choose with GROUP=OPTION; add your own with --config-dir DIR)
@@ -21,6 +23,8 @@ template: |
     expbench compiler=inductor compiler.scope=blocks train.precision=bf16
     expbench profiler=none cluster=local cluster.threads_per_rank=1 train.steps=50
     expbench -m world_size=1,2 parallelism.bucket_cap_mb=1,25 compiler=eager,inductor
+    expbench experiment=scaling
+    expbench task=collectives collectives.ops=[all_reduce] collectives.sizes_mb=[1,16]
     expbench -m +env.NCCL_ALGO=Ring,Tree
     expbench -m cluster=slurm cluster.gpus_per_node=8 world_size=8,16 parallelism=ddp,fsdp
     expbench cluster=ssh cluster.hosts=[a,b] cluster.gpus_per_node=4

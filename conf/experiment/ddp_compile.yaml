@@ -1,0 +1,12 @@
+# @package _global_
+# Does splitting the graph at DDP's buckets pay, on each backend?
+defaults:
+  - override /model: hf_bert
+  - override /parallelism: ddp
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      compiler: eager,aot_eager,inductor
+      compiler.optimize_ddp: true,false

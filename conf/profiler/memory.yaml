@@ -1,0 +1,3 @@
+# A trace, and a step's memory over time by category. On CUDA, an allocator snapshot too.
+name: memory
+memory: true

@@ -1,0 +1,79 @@
+"""Every rank's trace on one timeline, by rank 0's clock."""
+
+import gzip
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+
+from expbench.analysis.trace.files import MERGED_KEY, decode
+from expbench.results.directory import RunDirectory, naming, replacing
+
+_PROCESSES_PER_RANK = 1000
+
+
+class _Event(msgspec.Struct, gc=False, omit_defaults=True):
+    ph: str
+    name: str | None = None
+    cat: str | None = None
+    pid: int | str | None = None
+    tid: int | str | None = None
+    ts: float | None = None
+    dur: float | None = None
+    id: int | None = None
+    bp: str | None = None
+    s: str | None = None
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+class _Trace(msgspec.Struct):
+    traceEvents: list[_Event]
+    baseTimeNanoseconds: int = 0
+    clockOffsetNanoseconds: int = 0  # how far its host's clock was ahead of rank 0's
+
+
+def merge_traces(directory: RunDirectory, ranks: Sequence[int]) -> None:
+    """One rank at a time, so that memory does not grow with their number."""
+    origin_ns = None
+    with (
+        naming(directory.merged_trace),
+        replacing(directory.merged_trace) as temporary,
+        gzip.open(temporary, "wb", compresslevel=1) as merged,
+    ):
+        for place, rank in enumerate(ranks):
+            trace = decode(directory.trace_file(rank), _Trace)
+            zero_ns = trace.baseTimeNanoseconds - trace.clockOffsetNanoseconds
+            if origin_ns is None:
+                origin_ns = zero_ns
+                head = {
+                    MERGED_KEY: ranks,
+                    "displayTimeUnit": "ms",
+                    "baseTimeNanoseconds": origin_ns,
+                }
+                merged.write(msgspec.json.encode(head)[:-1] + b',"traceEvents":[')
+            events = _moved(
+                trace.traceEvents, rank, place, len(ranks), (zero_ns - origin_ns) / 1000
+            )
+            merged.write(b"," * bool(place) + msgspec.json.encode(list(events))[1:-1])
+        merged.write(b"]}")
+
+
+def _moved(
+    events: list[_Event], rank: int, place: int, ranks: int, shift_us: float
+) -> Iterator[Any]:
+    """Process and flow ids repeat between ranks, and would run into each other."""
+    used = dict.fromkeys(event.pid for event in events if event.ph == "X" and event.cat != "Trace")
+    pids = {pid: (rank + 1) * _PROCESSES_PER_RANK + number for number, pid in enumerate(used)}
+    labels = {}
+    for event in events:
+        if event.name == "process_labels":
+            labels[event.pid] = msgspec.json.decode(event.args).get("labels", "")
+        elif event.pid in pids and not (event.ph == "M" and str(event.name).startswith("process_")):
+            event.pid = pids[event.pid]
+            event.ts = None if event.ts is None else round(event.ts + shift_us, 3)
+            event.id = None if event.id is None else event.id * ranks + place
+            yield event
+    for old, pid in pids.items():
+        name = f"rank {rank} {labels.get(old, old)}"
+        yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
+        yield {"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid}}

@@ -1,0 +1,36 @@
+"""summary.csv and report.html."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from expbench.analysis.ranking import ranked
+from expbench.config.keys import spell
+from expbench.report.page import render_page
+from expbench.results.collection import flat_row
+from expbench.results.directory import write_whole
+from expbench.results.schema import Result
+
+_STARTS_A_FORMULA = ("=", "+", "-", "@")
+
+
+def write_report(results: Sequence[Result], folder: Path, problems: Sequence[str] = ()) -> None:
+    rows = list(map(flat_row, ranked(results)))
+    table = io.StringIO()
+    writer = csv.writer(table)
+    writer.writerow(rows[0])
+    writer.writerows(map(_cell, row.values()) for row in rows)
+    for name, text in (
+        ("summary.csv", table.getvalue()),
+        ("report.html", render_page(results, folder, problems)),
+    ):
+        write_whole(folder / name, text.encode(errors="replace"))
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return spell(value)
+    is_formula = isinstance(value, str) and value.lstrip().startswith(_STARTS_A_FORMULA)
+    return f"'{value}" if is_formula else value

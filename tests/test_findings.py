@@ -1,0 +1,84 @@
+"""Each finding on a real job with that fault planted."""
+
+import json
+
+import pytest
+from conftest import custom, from_file, in_out, needs_hosts
+from test_ssh import over
+
+TRACED = ("profiler=trace", "train.steps=5")
+
+
+def kinds(result):
+    return {finding.kind: finding for finding in result.diagnosis.findings}
+
+
+def test_a_healthy_job_gets_no_finding(job_of):
+    diagnosis = job_of(*custom("healthy", file="slow"), *TRACED, "profiler.steps=7").diagnosis
+    assert (diagnosis.findings, diagnosis.straggler) == ([], None)
+    assert all(rank.compute_us > 10 * rank.idle_us > 0 for rank in diagnosis.ranks)
+
+
+def test_the_straggler_is_the_rank_that_waits_least(bench, job_of, cli, without_torch):
+    result = job_of(*custom("straggling", file="slow"), *TRACED)
+    assert result.diagnosis.straggler == 1 and list(kinds(result)) == ["straggler"]
+    assert result.diagnosis.findings[0].at_stake_ms == pytest.approx(100, rel=0.3)
+    printed = json.loads(cli("analyze", bench.directory, "--json", env=without_torch).stdout)
+    assert printed == json.loads((bench.directory / "result.json").read_text())["diagnosis"]
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "kind", "override"),
+    [
+        ("stalling", "", "stall", "profiler=full"),
+        ("dawdling", "world_size=1", "host_bound", "compiler=inductor"),
+        (
+            "wide",
+            "world_size=1 train.fused_optimizer=false",
+            "optimizer",
+            "train.fused_optimizer=true",
+        ),
+        (
+            "chatty",
+            "parallelism.bucket_cap_mb=0.0001",
+            "small_collectives",
+            "parallelism.bucket_cap_mb=25",
+        ),
+        (
+            "healthy",
+            "parallelism=pp parallelism.schedule=gpipe train.microbatches=1",
+            "pipeline_bubble",
+            "train.microbatches=4",
+        ),
+    ],
+)
+def test_a_planted_fault_is_found(job_of, model, settings, kind, override):
+    finding = kinds(job_of(*custom(model, file="slow"), *TRACED, *settings.split()))[kind]
+    assert finding.override == override and finding.message.endswith(f"try {override}")
+
+
+@needs_hosts
+def test_on_a_slow_link_the_network_is_measured_and_blamed(login):
+    ssh = [*over("ssh", login), "train.optimizer=sgd", *TRACED]
+    model = [*from_file("wide", file="slow"), "+model.args.rows=96"]
+    with login.sandbox.limit("1gbit"):
+        login.run(
+            "-m", *in_out(*ssh, *model, "parallelism=ddp,fsdp", "parallelism.bucket_cap_mb=100")
+        )
+    ddp, fsdp = login.results()
+    gradient_bytes = 16 * (512 * 512 + 512) * 4
+    assert (
+        ddp.communication.gradient_bytes == ddp.communication.predicted_tx_bytes == gradient_bytes
+    )
+    assert ddp.communication.effective_gbit_s == pytest.approx(
+        8 * gradient_bytes / ddp.step_ms.median / 1e6
+    )
+    for traffic in (ddp.communication, fsdp.communication):
+        assert traffic.observed_tx_bytes == pytest.approx(traffic.predicted_tx_bytes, rel=0.03)
+        assert traffic.observed_rx_bytes == pytest.approx(traffic.predicted_tx_bytes, rel=0.03)
+    assert kinds(ddp)["late_all_reduce"].override == "parallelism.bucket_cap_mb=2"
+    (use,) = ddp.diagnosis.ranks[0].collectives
+    assert (use.op, use.count, use.bytes) == ("all_reduce", 3, 3 * gradient_bytes)
+    assert (
+        kinds(fsdp)["exposed_communication"].override == "parallelism.reshard_after_forward=false"
+    )

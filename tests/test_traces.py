@@ -1,0 +1,184 @@
+"""Reading traces, ours or not."""
+
+import gzip
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from expbench.analysis.trace import files
+from expbench.analysis.trace.diagnose import diagnose
+from expbench.analysis.trace.spans import Spans
+from expbench.config.errors import ConfigError
+
+PUBLIC = os.environ.get("EXPBENCH_TEST_TRACES", "")
+
+
+def event(cat, name, ts, dur, tid=1, **args):
+    return {
+        "ph": "X",
+        "cat": cat,
+        "name": name,
+        "pid": 0,
+        "tid": tid,
+        "ts": ts,
+        "dur": dur,
+        "args": args,
+    }
+
+
+def gpu_trace(rank=0):
+    """Two steps, the first of whose kernels run on after the host has begun the second."""
+    sizes = {
+        "Collective name": "allreduce",
+        "In msg nelems": 250,
+        "dtype": "Float",
+        "Group size": 4,
+    }
+    events = [
+        event("user_annotation", "ProfilerStep#1", 0, 50),
+        event("user_annotation", "ProfilerStep#2", 50, 150),
+        *(event("cuda_runtime", "launch", ts, 1, correlation=ts) for ts in (5, 6, 60, 61)),
+        event("kernel", "gemm", 10, 60, 7, correlation=5),
+        event("kernel", "ncclDevKernel_AllReduce_Sum", 50, 50, 8, correlation=6, **sizes),
+        event("gpu_memcpy", "Memcpy DtoD", 110, 10, 7, correlation=60),
+        event("kernel", "gemm", 130, 40, 7, correlation=61),
+        event("gpu_user_annotation", "nccl:all_reduce", 0, 200, 8),
+    ]
+    return {"distributedInfo": {"rank": rank, "world_size": 4}, "traceEvents": events}
+
+
+def times(row):
+    return row.compute_us, row.comm_us, row.exposed_comm_us, row.copy_us, row.idle_us
+
+
+def diagnosis_of(tmp_path, content, name="trace.json"):
+    (tmp_path / name).write_bytes(
+        content if isinstance(content, bytes) else json.dumps(content).encode()
+    )
+    return diagnose(tmp_path / name)
+
+
+def test_a_gpus_time_is_shared_out_by_the_step_that_launched_it(tmp_path):
+    (rank,) = diagnosis_of(tmp_path, gpu_trace()).ranks
+    assert times(rank) == (100, 50, 30, 10, 20) and rank.overlap_pct == pytest.approx(40)
+    assert [times(step) for step in rank.steps] == [(60, 50, 30, 0, 10), (40, 0, 0, 10, 50)]
+    assert [vars(op) for op in rank.top_operators] == [{"name": "gemm", "count": 2, "time_us": 100}]
+    (use,) = rank.collectives
+    assert (use.op, use.bytes, use.algbw_gb_s) == ("all_reduce", 1000, 0.02)
+    assert use.busbw_gb_s == pytest.approx(0.03)
+
+
+def test_on_cpu_waiting_inside_an_operator_is_not_compute(tmp_path):
+    events = [
+        event("user_annotation", "ProfilerStep#1", 0, 100),
+        event("cpu_op", "aten::linear", 0, 30),
+        event("cpu_op", "aten::mm", 5, 20),
+        event("cpu_op", "CompiledFunctionBackward", 40, 50),
+        event("cpu_op", "_c10d_functional::wait_tensor", 50, 30),
+        event("user_annotation", "gloo:all_reduce", 45, 35, tid=2),
+        event("cpu_op", "aten::copy_", 70, 5, tid=2),
+    ]
+    (rank,) = diagnosis_of(tmp_path, {"traceEvents": events}).ranks
+    assert times(rank) == (50, 35, 30, 0, 20)
+    own = {operator.name: operator.time_us for operator in rank.top_operators}
+    assert own == {"aten::mm": 20, "CompiledFunctionBackward": 20, "aten::linear": 10}
+
+
+def old_names(text):
+    names = {
+        "kernel": "Kernel",
+        "gpu_memcpy": "Memcpy",
+        "cuda_runtime": "Runtime",
+        "user_annotation": "Operator",
+    }
+    for new, old in names.items():
+        text = text.replace(f'"{new}"', f'"{old}"')
+    return text.encode()
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: gzip.compress(text.encode()),
+        lambda text: (
+            json.dumps(json.loads(text), indent=2).replace("\n", "\r\n").encode("utf-8-sig")
+        ),
+        lambda text: text.encode("utf-16"),
+        lambda text: json.dumps(json.loads(text)["traceEvents"]).encode(),
+        lambda text: text.encode().replace(b"launch", b"la\xffnch"),
+        old_names,
+    ],
+)
+def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, save):
+    plain = diagnosis_of(tmp_path, gpu_trace())
+    assert diagnosis_of(tmp_path, save(json.dumps(gpu_trace()))).ranks == plain.ranks
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"hello",
+        b'{"a": 1}',
+        b"[1, 2]",
+        b"[" * 100_000,
+        json.dumps(gpu_trace()).encode()[:-40],
+        gzip.compress(json.dumps(gpu_trace()).encode())[:-40],
+    ],
+    ids=range(7),
+)
+def test_what_is_no_whole_trace_is_named(tmp_path, content):
+    with pytest.raises(ConfigError, match=r"bad\.json"):
+        diagnosis_of(tmp_path, content, "bad.json")
+
+
+def test_a_folder_is_read_for_what_it_has(tmp_path):
+    for rank in (3, 0):
+        diagnosis_of(tmp_path, gpu_trace(rank), f"{9 - rank}.JSON")
+    (tmp_path / "notes.txt").write_text("other")
+    (tmp_path / "cut.json").write_text('{"traceEvents": [')
+    diagnosis = diagnose(tmp_path)
+    assert [rank.rank for rank in diagnosis.ranks] == [0, 3]
+    assert "cut.json" in diagnosis.warnings[0] and "2 of 4 ranks" in diagnosis.warnings[1]
+
+
+def test_the_size_limit_holds_after_decompression(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "MAX_BYTES", 1 << 20)
+    with pytest.raises(ConfigError, match="limit"):
+        diagnosis_of(tmp_path, gzip.compress(b"{" + b" " * (2 << 20)))
+
+
+instants = st.integers(0, 50)
+
+
+@given(st.lists(st.tuples(instants, instants)), instants, instants)
+def test_spans_agree_with_counting_instants(intervals, start, end):
+    covered = {instant for low, high in intervals for instant in range(low, high)}
+    assert Spans(intervals).within(start, end) == len(covered & set(range(start, end)))
+    if start < end:
+        free = "".join("x" if instant in covered else "." for instant in range(start, end))
+        low, high = Spans(intervals).longest_gap(start, end)
+        assert max(0, high - low) == max(map(len, free.split("x")))
+
+
+@pytest.mark.needs("traces", lambda: bool(PUBLIC))
+@pytest.mark.parametrize(
+    ("folder", "expected"),
+    [
+        ("two_ranks_nccl", [(0, 210320, 396199, 14.95), (1, 271973, 379053, 19.93)]),
+        ("ddp_nanoseconds", [(0, 115655.8, 46876.5, 15.61)]),
+        ("rocm_no_rank", [(0, 110.9, 0, None)]),
+        # It has no collective kernel, but ten of gloo's all-reduces, on two threads.
+        ("cpu_no_collectives", [(34, 3.96, 1102932, 0)]),
+    ],
+)
+def test_public_traces_give_their_known_answers(folder, expected):
+    ranks = diagnose(Path(PUBLIC, folder)).ranks
+    found = [(rank.rank, rank.compute_us, rank.comm_us, rank.overlap_pct) for rank in ranks]
+    for row, known in zip(found, expected, strict=True):
+        assert row[:3] == pytest.approx(known[:3], abs=0.5)
+        assert row[3] == (known[3] and pytest.approx(known[3], abs=0.005))
