@@ -5,6 +5,8 @@ READY := $(VENV)/.ready
 CONSTRAINTS ?= constraints.txt
 EXTRAS ?= dev
 CORE_TESTS := $(patsubst %,tests/test_%.py,adapters parallel pipeline step verify)
+BENCHMARKS ?= sweep_speed driver_cost timing_error tuned_defaults trace_speed compare_accuracy \
+	slow_link pipeline_cuts sharded_memory
 
 .PHONY: demo test test-latest lint bench matrix env
 
@@ -24,10 +26,16 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(READY)
-	$(BIN)/python benchmarks/sweep_speed.py
-	$(BIN)/python benchmarks/pipeline_cuts.py
-	$(BIN)/python benchmarks/sharded_memory.py
+# Goes on after a missed target, and fails at the end.
+bench: $(READY) .venv-peers/.ready
+	@status=0; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; \
+	done; exit $$status
+
+.venv-peers/.ready: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	touch $@
 
 matrix: $(READY)
 	$(BIN)/python benchmarks/support_matrix.py

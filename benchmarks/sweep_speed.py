@@ -1,68 +1,96 @@
-"""An 8-job sweep of a 2-layer BERT: expbench against a loop of torchrun, whole commands.
+"""An 8-job sweep of a 2-layer BERT, against a loop of torchrun and against optimum-benchmark."""
 
-Exits 1 if expbench is not TARGET times sooner.
-"""
-
-import argparse
 import itertools
-import statistics
-import subprocess
+import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-TARGET = 3.0
+from measuring import EXPBENCH, HERE, PEERS, TORCHRUN, judge, run
+
+ROUNDS = 3
 WORLD_SIZES, BUCKETS_MB = (1, 2), (1, 5, 25, 100)
 WARMUP, STEPS = 5, 25
-BIN = Path(sys.executable).parent
+MODEL = "model=hf_bert", "model.size=tiny"
+# The same, in transformers' own words.
+BERT = {
+    "model_type": "bert",
+    "vocab_size": 2048,
+    "hidden_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 512,
+}
+BATCH, SEQUENCE = 4, 32
 
 
-def expbench_commands() -> list[list[str]]:
-    return [
-        [
-            str(BIN / "expbench"),
-            *("-m", "model=hf_bert", "model.size=tiny", "device=cpu", "repeats=1", "profiler=none"),
-            f"world_size={','.join(map(str, WORLD_SIZES))}",
-            f"parallelism.bucket_cap_mb={','.join(map(str, BUCKETS_MB))}",
-            f"train.warmup={WARMUP}",
-            f"train.steps={STEPS}",
-        ]
-    ]
+def listed(values: tuple[int, ...]) -> str:
+    return ",".join(map(str, values))
 
 
-def torchrun_commands() -> list[list[str]]:
-    return [
-        [
-            *(str(BIN / "torchrun"), "--standalone", "--local-addr=127.0.0.1"),
-            f"--nproc-per-node={ranks}",
-            str(Path(__file__).with_name("plain_bert.py").absolute()),
-            *(f"--bucket-cap-mb={bucket}", f"--warmup={WARMUP}", f"--steps={STEPS}"),
-        ]
+def expbench() -> float:
+    sweep = f"world_size={listed(WORLD_SIZES)}", f"parallelism.bucket_cap_mb={listed(BUCKETS_MB)}"
+    short = "repeats=1", "profiler=none", f"train.warmup={WARMUP}", f"train.steps={STEPS}"
+    return run(EXPBENCH, "-m", "device=cpu", *MODEL, *sweep, *short).seconds
+
+
+def torchrun_loop() -> float:
+    script = HERE / "plain_ddp.py", json.dumps(BERT), BATCH, SEQUENCE, WARMUP, STEPS
+    return sum(
+        run(*TORCHRUN, f"--nproc-per-node={ranks}", *script, f"--tuned-bucket-mb={bucket}").seconds
         for ranks, bucket in itertools.product(WORLD_SIZES, BUCKETS_MB)
-    ]
+    )
 
 
-def seconds(commands: list[list[str]]) -> float:
+def optimum_benchmark(folder: Path) -> float:
+    """At its best: forking, and looking at its ranks every second rather than every 30."""
+    (folder / "config.json").write_text(json.dumps(BERT))
+    groups = [{"scenario": "training"}, {"launcher": "torchrun"}, {"backend": "pytorch"}]
+    model = {
+        "model": str(folder),
+        "task": "fill-mask",
+        "library": "transformers",
+        "model_type": "bert",
+    }
+    arguments = {"per_device_train_batch_size": BATCH, "ddp_backend": "gloo", "use_cpu": True}
+    config = {
+        "defaults": ["benchmark", *groups, "_base_", "_self_"],
+        "name": "bert",
+        "launcher": {"monitor_interval": 1, "start_method": "fork", "local_addr": "127.0.0.1"},
+        "backend": {"device": "cpu", "no_weights": True, **model},
+        "scenario": {
+            "max_steps": WARMUP + STEPS,
+            "warmup_steps": WARMUP,
+            "dataset_shapes": {"sequence_length": SEQUENCE},
+            "training_arguments": arguments,
+        },
+    }
+    (folder / "bert.yaml").write_text(json.dumps(config))
+    return run(
+        *(PEERS / "optimum-benchmark", "-m", f"--config-dir={folder}", "--config-name=bert"),
+        f"launcher.nproc_per_node={listed(WORLD_SIZES)}",
+        f"+scenario.training_arguments.ddp_bucket_cap_mb={listed(BUCKETS_MB)}",
+    ).seconds
+
+
+def main() -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        for command in commands:
-            subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        return time.perf_counter() - start
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    ratios = []
-    for _ in range(parser.parse_args().rounds):
-        ours, theirs = seconds(expbench_commands()), seconds(torchrun_commands())
-        ratios.append(theirs / ours)
-        print(f"expbench {ours:.1f} s, torchrun loop {theirs:.1f} s: {ratios[-1]:.2f}x", flush=True)
-    ratio = statistics.median(ratios)
-    print(f"{ratio:.2f}x sooner ({min(ratios):.2f} to {max(ratios):.2f}); the target is {TARGET}x")
-    return int(ratio < TARGET)
+        rounds = []
+        for _ in range(ROUNDS):
+            optimum = optimum_benchmark(Path(folder))
+            rounds.append((expbench(), torchrun_loop(), optimum))
+            print(
+                "expbench {:.1f} s, torchrun {:.1f} s, optimum-benchmark {:.1f} s".format(
+                    *rounds[-1]
+                )
+            )
+    return all(
+        [
+            judge("Sooner than a torchrun loop", [loop / ours for ours, loop, _ in rounds], 4),
+            judge("Sooner than optimum-benchmark", [peer / ours for ours, _, peer in rounds], 2),
+        ]
+    )
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(not main())

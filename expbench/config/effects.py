@@ -73,6 +73,8 @@ def _cluster(job: Job) -> Rules:
             yield "cluster", names, f"on cluster={name}: it is for {', '.join(clusters)}"
     if job.device == "cpu":
         yield "cluster", "gpu_type", "on CPU: set cluster.gpus_per_node"
+    else:
+        yield "cluster", "pin_cores keep_memory", "on an accelerator: it is for CPU ranks"
 
 
 def _model(job: Job) -> Rules:

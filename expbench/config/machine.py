@@ -58,10 +58,15 @@ def usable_cpus(cgroup: Path = _CGROUP) -> int:
 
 def physical_cores(topology: Path = _TOPOLOGY) -> int:
     """Two threads of one core share its arithmetic units, so they count as one."""
-    cores = {
-        _read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in _allowed()
-    }
-    return min(len(cores), usable_cpus())
+    return min(len(cpus_by_core(topology)), usable_cpus())
+
+
+def cpus_by_core(topology: Path = _TOPOLOGY) -> list[list[int]]:
+    cores: dict[object, list[int]] = {}
+    for cpu in sorted(_allowed()):
+        siblings = _read(topology / f"cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or cpu, []).append(cpu)
+    return list(cores.values())
 
 
 def _allowed() -> set[int]:

@@ -153,6 +153,8 @@ class Profiler:
 class Cluster:
     name: Annotated[str, OneOf("local", "slurm", "ssh", "mpi", "ec2", "external")] = "local"
     threads_per_rank: Annotated[int | None, Whole(1, 4096)] = None
+    pin_cores: bool = True
+    keep_memory: bool = True
     start_method: Annotated[str, OneOf("auto", "spawn")] = "auto"
     startup_timeout_s: Seconds = 1800.0
     step_timeout_s: Seconds = 300.0

@@ -24,7 +24,9 @@ _VARIABLES = re.compile(
 )
 
 
-def describe_environment(job: Job, device: torch.device, start_method: str) -> Environment:
+def describe_environment(
+    job: Job, device: torch.device, start_method: str, tuning: list[str]
+) -> Environment:
     cpu = _cpu_name()
     name, memory = cpu, None
     if device.type != "cpu":
@@ -42,6 +44,7 @@ def describe_environment(job: Job, device: torch.device, start_method: str) -> E
         backend=str(dist.get_backend()),
         threads=torch.get_num_threads(),
         start_method=start_method,
+        tuning=tuning,
         variables={
             variable: hide_secret(variable, value)
             for variable, value in sorted(os.environ.items())

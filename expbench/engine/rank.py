@@ -20,6 +20,7 @@ from expbench.config.network import LOOPBACK
 from expbench.config.schema import Job
 from expbench.engine.failures import describe_exception
 from expbench.engine.pulse import Pulse
+from expbench.engine.tuning import tune
 from expbench.results.directory import RunDirectory, write_json
 from expbench.results.messages import Done, Failure, Start
 
@@ -89,11 +90,12 @@ def _run(seat: Seat) -> None:
     directory, request = seat.directory, seat.start.request
     job = directory.read_job()
     use_compile_cache(seat.compile_cache)
+    tuning = tune(job, seat.start, seat.rank)  # before any thread starts, for those inherit it
     device = _join(job, seat)
     if seat.rank == seat.start.ranks_on_host[0] and request.launch in (0, "verify"):
         write_json(directory.node_file(seat.rank), describe_node(seat.start, device))
         if seat.rank == 0:
-            environment = describe_environment(job, device, seat.start_method)
+            environment = describe_environment(job, device, seat.start_method, tuning)
             write_json(directory.environment_file, environment)
     record: object
     if job.task == "collectives":

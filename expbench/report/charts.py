@@ -1,6 +1,7 @@
 """The charts of a sweep, which follow the keys that it swept, and those of one job."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 
 from expbench.analysis.ranking import Contest, speed, speed_ratio
@@ -20,7 +21,11 @@ def sweep_charts(contest: Contest) -> Iterator[Chart]:
     if len(jobs) < 2:
         return
     points = [_with_error(_short(job, keys), speed(job), job, keys) for job in jobs[:_MAX_BARS]]
-    yield bars(_titled("Throughput", len(jobs), _MAX_BARS), "samples/s", points)
+    yield bars(
+        _titled(f"Throughput, by {_brief(', '.join(keys))}", len(jobs), _MAX_BARS),
+        "samples/s",
+        points,
+    )
     yield from _scaling(jobs, keys)
     yield from _buckets(jobs, keys)
     yield from _compilers(jobs, keys)
@@ -153,7 +158,9 @@ def _families(
 
     families: dict[str, list[Result]] = {}
     for job in jobs if along in keys else ():
-        families.setdefault(label(job, [key for key in keys if key != along]), []).append(job)
+        families.setdefault(_brief(label(job, [key for key in keys if key != along])), []).append(
+            job
+        )
     return [(name, sorted(kin, key=position)) for name, kin in families.items() if len(kin) > 1]
 
 
@@ -172,6 +179,10 @@ def _step_ms(job: Result) -> float:
 def _short(job: Result, keys: Sequence[str]) -> str:
     text = f"{job.name}: {', '.join(setting(job, key) for key in keys)}"
     return text if len(text) <= _LABEL_WIDTH else text[: _LABEL_WIDTH - 1] + "…"
+
+
+def _brief(text: str) -> str:
+    return re.sub(r"(?<!\S)(parallelism|train|cluster)\.", "", text)
 
 
 def _titled(title: str, count: int, shown: int, which: str = "best") -> str:

@@ -45,7 +45,7 @@ def bars(title: str, unit: str, points: Sequence[Point]) -> Chart:
 
 
 def sideways(figure: Chart, rows: int) -> Chart:
-    figure["layout"]["yaxis"] = {"type": "category", "autorange": "reversed"}
+    figure["layout"]["yaxis"] = {"type": "category", "autorange": "reversed", "ticksuffix": " "}
     figure["layout"]["height"] = max(180, 110 + _BAR_PIXELS * rows)
     return figure
 

@@ -18,6 +18,7 @@ from expbench.results.schema import OPEN, Result
 
 _NOTES_SHOWN = 12  # of findings, and of warnings
 _JOBS_NAMED = 12
+_NOISY = "Noisy results. Quiet the machine, or raise repeats."
 
 
 def print_results(results: Sequence[Result], directory: Path) -> None:
@@ -115,7 +116,8 @@ def _notes(results: Sequence[Result]) -> Iterator[str]:
         for line in finding_lines(result.diagnosis) if result.diagnosis else ():
             notes["finding"][line].append(result.name)
         for warning in result.warnings:
-            notes["warning"][warning].append(result.name)
+            is_noise = len(results) > 2 and warning.startswith("Noisy result")
+            notes["warning"][_NOISY if is_noise else warning].append(result.name)
     for kind in sorted(notes, key=lambda kind: (kind == "warning", kind == "finding")):
         for text, names in list(notes[kind].items())[:_NOTES_SHOWN]:
             yield f"{kind}{_about(names, len(results))}: {text}"

@@ -49,6 +49,7 @@ class Environment:
     threads: int
     start_method: str
     variables: dict[str, str]
+    tuning: list[str] = field(default_factory=list)
     git_commit: str | None = None
     git_dirty: bool | None = None
     nodes: list[Node] = field(default_factory=list)

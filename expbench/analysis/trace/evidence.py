@@ -24,10 +24,11 @@ class Observed:
 
 @dataclass(frozen=True)
 class Context:
-    """What is known of the job behind the traces. It chooses advice, and never is evidence."""
+    """What is known of the job behind the traces. It tempers findings, and never makes one."""
 
     settings: Mapping[str, Any]
     timed_step_us: float | None = None
+    is_cpu_loopback: bool = False  # then the ranks' own cores are the network
 
 
 class Evidence:
@@ -38,6 +39,7 @@ class Evidence:
             for name in by_name[0]
             if all(name in steps for steps in by_name)
         ]
+        self.is_cpu_loopback = context.is_cpu_loopback
         self.is_gpu = activities[0].is_gpu
         self.setting: Callable[..., Any] = context.settings.get
         self.step_us = self.typical(lambda seen: seen.times.span_us, max) if self.steps else 0.0

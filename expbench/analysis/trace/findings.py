@@ -31,7 +31,9 @@ def find_straggler(evidence: Evidence) -> tuple[int, float] | None:
         delays.append(waits - least.times.exposed_comm_us)
     rank, step_us = suspects.pop(), evidence.step_us
     is_steady = not suspects and min(delays) >= STRAGGLER_IN_EVERY_STEP * step_us
-    if rank is None or not is_steady or median(delays) < STRAGGLER * step_us:
+    # A delay that the timed steps had no room for was a passing one.
+    least_delay = max(STRAGGLER * step_us, evidence.profiler_us)
+    if rank is None or not is_steady or median(delays) < least_delay:
         return None
     return rank, median(delays)
 
@@ -109,6 +111,8 @@ def _late_all_reduce(evidence: Evidence) -> Finding | None:
     sizes = [call.bytes or 0 for call in evidence.sample.calls if call.op == "all_reduce"]
     subject = "one all-reduce that starts" if len(sizes) == 1 else "all-reduces that start"
     what = f"{evidence.share(stake)} waits for {subject} as backward ends"
+    if evidence.is_cpu_loopback:
+        what += " (on one machine, hiding it takes spare cores)"
     if setting("compiler.backend") and not setting("compiler.optimize_ddp"):
         return _finding("late_all_reduce", stake, what, "compiler.optimize_ddp=true")
     share_mb = sum(sizes) / 2**20 / _BUCKETS_WANTED if all(sizes) else 5

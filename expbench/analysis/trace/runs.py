@@ -12,4 +12,6 @@ from expbench.results.schema import Result
 
 def diagnose_job(directory: RunDirectory, result: Result) -> Diagnosis:
     timed_us = 1000 * median(result.launches[0].step_ms) if result.launches else None
-    return diagnose(directory.path, Context(flatten(result.config), timed_us))
+    nodes = result.environment.nodes if result.environment else []
+    is_cpu_loopback = result.config["device"] == "cpu" and len(nodes) == 1
+    return diagnose(directory.path, Context(flatten(result.config), timed_us, is_cpu_loopback))

@@ -1,0 +1,93 @@
+"""What expbench itself costs: a launch, a quick command, a long sweep, and its report."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+
+import psutil
+from measuring import EXPBENCH, HERE, TORCHRUN, judge, run
+
+import expbench
+
+ROUNDS = 3
+TINY = ["device=cpu", "profiler=none", "train.warmup=0", "train.steps=1"]
+BERT = '{"model_type": "bert", "vocab_size": 64, "hidden_size": 12, "num_hidden_layers": 1}'
+
+
+def further_launch() -> bool:
+    """From one launch's timed step to the next one's, less that step."""
+    ratios = []
+    for _ in range(ROUNDS):
+        model = "model=hf_bert model.size=tiny repeats=12"
+        with tempfile.TemporaryDirectory() as folder:
+            (job,) = expbench.run([*model.split(), *TINY, f"hydra.run.dir={folder}"], quiet=True)
+        gaps = [
+            b.started_at - a.started_at - a.step_ms[0] / 1000 for a, b in pairwise(job.launches)
+        ]
+        plain = run(*TORCHRUN, "--nproc-per-node=2", HERE / "plain_ddp.py", BERT, 1, 8, 0, 1)
+        print(f"a launch {median(gaps):.3f} s, under torchrun {plain.seconds:.1f} s")
+        ratios.append(plain.seconds / median(gaps))
+    return judge("A further launch is cheaper than torchrun's", ratios, 30)
+
+
+def quick_commands(folder: Path) -> bool:
+    commands = {
+        "--help": (["--help"], 0),
+        "an error": (["model=x"], 2),
+        "status": (["status", folder], 0),
+    }
+    ratios = {name: [] for name in commands}
+    for _ in range(5):
+        torch = run(sys.executable, "-c", "import torch").seconds
+        for name, (words, status) in commands.items():
+            ratios[name].append(run(EXPBENCH, *words, expecting=status).seconds / torch)
+    verdicts = [judge(f"{name} over importing torch", ratios[name], high=0.5) for name in commands]
+    return all(verdicts)
+
+
+def sweep(jobs: int, folder: Path) -> tuple[float, float]:
+    """Its seconds, and the driver's peak memory in MiB."""
+    settings = [
+        *TINY,
+        "model=tied",
+        "repeats=1",
+        f"train.seed=range({jobs})",
+        f"hydra.sweep.dir={folder}",
+    ]
+    start, peak = time.perf_counter(), 0
+    with subprocess.Popen([EXPBENCH, "-m", *settings], stdout=subprocess.DEVNULL) as driver:
+        while driver.poll() is None:
+            peak = max(peak, psutil.Process(driver.pid).memory_info().rss)
+            time.sleep(0.1)
+    seconds = time.perf_counter() - start
+    assert driver.returncode == 0
+    return seconds, peak / 2**20
+
+
+def main(scratch: Path) -> bool:
+    (one, _), (few, few_mib), (many, many_mib) = (sweep(n, scratch / str(n)) for n in (1, 20, 200))
+    each = (few - one) / 19, (many - one) / 199
+    print(
+        f"a job of 20 {each[0]:.3f} s, of 200 {each[1]:.3f} s; driver {few_mib:.0f} and {many_mib:.0f} MiB"
+    )
+    for number in range(200, 1000):
+        shutil.copytree(scratch / "200" / str(number % 200), scratch / "200" / str(number))
+    print(f"a report of 1,000 jobs {run(EXPBENCH, 'report', scratch / '200').seconds:.1f} s")
+    return all(
+        [
+            judge("A job's time among 200 over among 20", [each[1] / each[0]], high=1.15),
+            judge("The driver's memory, likewise", [many_mib / few_mib], high=1.25),
+            quick_commands(scratch / "20"),
+            further_launch(),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        sys.exit(not main(Path(temporary)))
