@@ -73,7 +73,7 @@ def main(scratch: Path) -> bool:
     (one, _), (few, few_mib), (many, many_mib) = (sweep(n, scratch / str(n)) for n in (1, 20, 200))
     each = (few - one) / 19, (many - one) / 199
     print(
-        f"a job of 20 {each[0]:.3f} s, of 200 {each[1]:.3f} s; driver {few_mib:.0f} and {many_mib:.0f} MiB"
+        f"a job {each[0]:.3f} and {each[1]:.3f} s; the driver {few_mib:.0f} and {many_mib:.0f} MiB"
     )
     for number in range(200, 1000):
         shutil.copytree(scratch / "200" / str(number % 200), scratch / "200" / str(number))

@@ -21,8 +21,8 @@ from expbench.parallel.mesh import build_mesh
 
 CPU = torch.device("cpu")
 CASES = {
-    "model.args.layers=1 train.batch_size=1 train.seq_len=16": (300, 6),
-    "train.batch_size=10": (60, 3),
+    "model.args.layers=1 train.batch_size=2 train.seq_len=40": (300, 6),
+    "train.batch_size=14": (60, 3),
 }
 
 

@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 import shutil
 import subprocess
@@ -33,6 +34,9 @@ QUICK = {
 AWKWARD = 'it\'s a "folder" $(touch pwned) 100%j'
 needs_hosts = pytest.mark.needs("hosts", can_run)
 needs_slurm = pytest.mark.needs("slurm", lambda: can_run("munged", "slurmctld", "slurmd", "sbatch"))
+needs_browser = pytest.mark.needs(
+    "chromium", lambda: shutil.which("chromium") and shutil.which("chromedriver")
+)
 needs_mpi = pytest.mark.needs("mpi", lambda: can_run("mpirun"))
 
 
@@ -96,7 +100,7 @@ def bench(_warm_cluster, tmp_path_factory):
         folders = [f"hydra.{kind}.dir='{run.directory}'" for kind in ("run", "sweep")]
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(CLUSTERS, "local", lambda say: _warm_cluster)
-            return expbench.run([*quick(*overrides), *folders], **options)
+            return expbench.run([*folders, *quick(*overrides)], **options)
 
     return run
 
@@ -205,6 +209,34 @@ def login(sandbox):
 def slurm(_slurm, login):
     yield login
     login.sandbox.empty_the_queue()
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync no-proxy-server window-size=1300,1000"
+    for flag in (*flags.split(), *["no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(f"--{flag}")
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as driver:
+        yield driver
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A copy of a real sweep, as the first release wrote it."""
+    return shutil.copytree(Path(__file__).parent / "stored/version1", tmp_path / "sweep")
+
+
+def edit_result(directory, change):
+    content = json.loads((directory / "result.json").read_text())
+    change(content)
+    (directory / "result.json").write_text(json.dumps(content))
 
 
 @pytest.fixture

@@ -70,7 +70,7 @@ def test_a_sweep_with_a_failure_says_so_at_once_and_ends_in_a_sorted_table(tmp_p
     assert done.returncode == 1
     assert "Traceback" not in done.stdout and "\x1b" not in done.stdout
     assert done.stdout.index("failed on rank 1: ValueError: planted") < done.stdout.index("[3/4]")
-    rows = re.findall(r"^(\d) .* (ok|failed) ", done.stdout, re.MULTILINE)
+    rows = re.findall(r"^(\d) .* (ok|failed)\b", done.stdout, re.MULTILINE)
     assert rows == [("3", "ok"), ("2", "ok"), ("0", "failed"), ("1", "failed")]
 
 

@@ -11,7 +11,7 @@ from conftest import custom, warnings_with
 from factories import plain
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from expbench.config.machine import physical_cores
+from expbench.config.machine import cpus_by_core, physical_cores
 from expbench.engine.internals import Allocation
 from expbench.engine.memory import peak_bytes, replay
 
@@ -46,7 +46,7 @@ def test_timed_steps_have_no_garbage_collection_and_no_profiler(bench, job_of):
     for rank in (0, 1):
         seen = observations(bench.directory, rank)
         assert [step["gc"] for step in seen[:5]] == [True, True, False, False, False]
-        assert not any(step["profiled"] for step in seen[:5]) and seen[-1]["profiled"]
+        assert not any(step["profiled"] for step in seen[:5]) and seen[6]["profiled"]
         assert seen[0]["listening"] and set(seen[0]["listening"]) == {"127.0.0.1"}
 
 
@@ -166,3 +166,17 @@ def test_each_rank_leaves_a_trace_with_one_all_reduce_a_step(bench, job_of):
         names = Counter(event.get("name") for event in trace["traceEvents"])
         assert [names[phase] for phase in ("forward", "backward", "optimizer")] == [6, 6, 3]
         assert {name: n for name, n in names.items() if "gloo" in name} == {"gloo:all_reduce": 3}
+
+
+def test_cpu_tuning_is_applied_recorded_and_can_be_turned_off(bench):
+    cores = len(cpus_by_core())
+    settings = [*custom("observer", file="probes"), f"world_size={cores}"]
+    if not 1 < cores <= 16 or cores != physical_cores():
+        pytest.skip("needs 2 to 16 whole cores")
+    seen = {}
+    for is_on in ("true", "false"):
+        (result,) = bench(*settings, f"cluster.pin_cores={is_on}", f"cluster.keep_memory={is_on}")
+        seen[tuple(result.environment.tuning)] = observations(bench.directory)[-1]
+    tuned, plain = seen["pin_cores", "keep_memory"], seen[()]
+    assert tuned["cpus"] == cpus_by_core()[0] != plain["cpus"]
+    assert tuned["page_faults"] * 10 < plain["page_faults"]

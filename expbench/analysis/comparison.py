@@ -50,7 +50,11 @@ class Comparison:
 def compare(a: Sequence[Result], b: Sequence[Result], margin: float) -> Comparison:
     keys = list(dict.fromkeys([*varying_keys(a), *varying_keys(b)]))
     left, right = _by_configuration(a, keys), _by_configuration(b, keys)
-    matches = [(name, left[name], right[name]) for name in left if name in right]
+    matches = [
+        (name, left[name], right[name])
+        for name in left
+        if name in right and not left[name].status == right[name].status == "skipped"
+    ]
     if not matches:
         raise ConfigError(
             f"No job has the same {', '.join(keys) or 'settings'} on both sides: "

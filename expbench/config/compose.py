@@ -17,6 +17,7 @@ from hydra._internal.hydra import Hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
@@ -40,7 +41,8 @@ class Composed:
     overrides: list[str]
     flags: list[str]  # that say where its YAML files are
     directory: Path
-    config: DictConfig  # with Hydra's own node, for .hydra/ and callbacks
+    files: dict[str, str]  # what Hydra would save, by path within the run directory
+    config: DictConfig | None  # at 200 KB a job, a sweep keeps it only for Hydra's callbacks
 
 
 class Composer:
@@ -59,7 +61,8 @@ class Composer:
             "--config-dir": config_dir,
         }
         self.flags = [f"{flag}={value}" for flag, value in given.items() if value]
-        self.hydra = Hydra("expbench", _CachingLoader(search_path(config_path, config_dir)))
+        self._loader = _Loader(search_path(config_path, config_dir))
+        self.hydra = Hydra("expbench", self._loader)
 
     def master(self, overrides: Sequence[str]) -> DictConfig:
         """The config of a whole command: Hydra's settings, and all that is not swept."""
@@ -99,7 +102,7 @@ class Composer:
     def job(self, master: DictConfig, overrides: Sequence[str], number: int | None) -> Composed:
         """One job of a command; `number` is its place in a sweep, or None for a single run."""
         with explained():
-            config = self.hydra.config_loader.load_sweep_config(master, list(overrides))
+            config = self._loader.compose_job(master, overrides)
             with read_write(config.hydra), open_dict(config.hydra):
                 if number is not None:
                     config.hydra.job.num, config.hydra.job.id = number, str(number)
@@ -117,7 +120,8 @@ class Composer:
             if option := config.hydra.runtime.choices.get(group):
                 self._refuse_hidden_option(group, option)
                 _name_after_option(group, option, values[group], overrides)
-        return Composed(validate(values), list(overrides), self.flags, directory, config)
+        job, kept = validate(values), config if number is None or master.hydra.callbacks else None
+        return Composed(job, list(overrides), self.flags, directory, _hydra_files(config), kept)
 
     def _refuse_hidden_option(self, group: str, option: str) -> None:
         """Hydra takes the first file of a name, and would pass over the user's in silence."""
@@ -143,16 +147,15 @@ def sweep_directory(master: DictConfig) -> Path:
         return Path(master.hydra.sweep.dir).absolute()
 
 
-def hydra_files(composed: Composed) -> dict[str, str]:
-    """What Hydra would save for this job, by path within the run directory."""
-    folder = composed.config.hydra.output_subdir
+def _hydra_files(config: DictConfig) -> dict[str, str]:
+    folder = config.hydra.output_subdir
     if folder is None:
         return {}
-    keys = [str(key) for key in composed.config if key != "hydra"]
+    keys = [str(key) for key in config if key != "hydra"]
     parts = {
-        "config.yaml": OmegaConf.masked_copy(composed.config, keys),
-        "hydra.yaml": OmegaConf.masked_copy(composed.config, "hydra"),
-        "overrides.yaml": composed.config.hydra.overrides.task,
+        "config.yaml": OmegaConf.masked_copy(config, keys),
+        "hydra.yaml": OmegaConf.masked_copy(config, "hydra"),
+        "overrides.yaml": config.hydra.overrides.task,
     }
     return {f"{folder}/{name}": OmegaConf.to_yaml(part) for name, part in parts.items()}
 
@@ -176,20 +179,37 @@ def _name_after_option(
         settings["name"] = option
 
 
-class _CachingLoader(ConfigLoaderImpl):
-    """Composing takes about 0.1 s, and we, the sweeper and the launcher each ask for every job."""
+class _Loader(ConfigLoaderImpl):
+    """Composing takes about 0.1 s, and a sweeper asks for each job again, just to see if it can."""
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._jobs: dict[tuple[str, ...], DictConfig] = {}
+        self._known_good: set[tuple[str, ...]] = set()
+
+    def compose_job(self, master: DictConfig, overrides: Sequence[str]) -> DictConfig:
+        config = super().load_sweep_config(master, list(overrides))
+        self._known_good.add(tuple(overrides))
+        return config
 
     def load_sweep_config(
         self, master_config: DictConfig, sweep_overrides: list[str]
     ) -> DictConfig:
-        key = tuple(sweep_overrides)
-        if key not in self._jobs:
-            self._jobs[key] = super().load_sweep_config(master_config, sweep_overrides)
-        return self._jobs[key]
+        if tuple(sweep_overrides) in self._known_good:
+            return master_config
+        return self.compose_job(master_config, sweep_overrides)
+
+    def get_group_options(
+        self,
+        group_name: str,
+        results_filter: ObjectType | None = ObjectType.CONFIG,
+        config_name: str | None = None,
+        overrides: list[str] | None = None,
+    ) -> list[str]:
+        if (
+            config_name is None and not overrides
+        ):  # as --help asks 80 times; Hydra would copy itself
+            return self.repository.get_group_options(group_name, results_filter)
+        return super().get_group_options(group_name, results_filter, config_name, overrides)
 
 
 def _schema() -> DictConfig:

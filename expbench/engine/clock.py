@@ -1,12 +1,10 @@
 """Timing a step and its phases: by the wall clock and, on an accelerator, by device events."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -26,14 +24,21 @@ class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._on_accelerator = device.type != "cpu"
+        self._open: list[str] = []
         synchronize(device)
         self._started = perf_counter()
         self._marks = [("", self._mark())]
 
-    @contextmanager
-    def phase(self, name: str) -> Iterator[None]:
-        yield
-        self._marks.append((name, self._mark()))
+    def phase(self, name: str) -> Self:
+        """Its own context manager: a generator's would add microseconds to every phase."""
+        self._open.append(name)
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._marks.append((self._open.pop(), self._mark()))
 
     def stop(self) -> StepTime:
         synchronize(self._device)

@@ -49,6 +49,7 @@ def describe_environment(
             variable: hide_secret(variable, value)
             for variable, value in sorted(os.environ.items())
             if variable in job.env or _VARIABLES.fullmatch(variable)
+            if variable != "TORCHINDUCTOR_CACHE_DIR"  # ours, and new for every job
         },
     )
 

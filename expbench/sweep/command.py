@@ -16,7 +16,6 @@ from expbench.clusters.launchers import is_under_torchrun
 from expbench.config.compose import (
     Composed,
     Composer,
-    hydra_files,
     own_hydra_state,
     sweep_directory,
 )
@@ -89,7 +88,7 @@ class Command:
 
     def _single_run(self) -> None:
         composed, planned = self._plan(self._master.hydra.overrides.task, None)
-        config, name = composed.config, self._composer.config_name
+        config, name = composed.config or self._master, self._composer.config_name
         self.root = Root(composed.directory)
         self._refuse_if_nothing_runs()
         if self._dispatcher.cluster(planned.job).serve_another_driver(planned.job):
@@ -186,18 +185,20 @@ class Command:
     def _run(self, jobs: Sequence[tuple[Composed, PlannedJob]]) -> list[JobReturn]:
         for composed, planned in jobs:
             self._write_directory(composed, planned)
-            self._callbacks.on_job_start(config=composed.config, task_function=self._run_batch)
+            if composed.config:
+                self._callbacks.on_job_start(config=composed.config, task_function=self._run_batch)
         self._progress.announce([planned.blank for _, planned in jobs], self.root.path)
         self._dispatcher.run([planned for _, planned in jobs], self.root)
 
         returns = [_job_return(composed, planned) for composed, planned in jobs]
         for (composed, _), returned in zip(jobs, returns, strict=True):
-            self._callbacks.on_job_end(config=composed.config, job_return=returned)
+            if composed.config:
+                self._callbacks.on_job_end(config=composed.config, job_return=returned)
         return returns
 
     def _write_directory(self, composed: Composed, planned: PlannedJob) -> None:
         directory = planned.directory
-        for name, text in hydra_files(composed).items():
+        for name, text in composed.files.items():
             write_whole(directory.path / name, text.encode())
         directory.write_job(planned.job)
         publish(planned.blank, directory)

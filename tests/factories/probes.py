@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import resource
 import time
 
 import psutil
@@ -41,7 +42,11 @@ def sleepy(batch_size, ms=20, slow_calls=0):
 def observer(batch_size):
     def report(call, rank):
         sockets = psutil.Process().net_connections("inet")
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        bytearray(b"x" * (48 << 20))
         facts = {
+            "page_faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults,
+            "cpus": sorted(os.sched_getaffinity(0)),
             "gc": gc.isenabled(),
             "profiled": torch.autograd._profiler_enabled(),
             "threads": torch.get_num_threads(),

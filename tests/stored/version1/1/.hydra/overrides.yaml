@@ -1,0 +1,8 @@
+- model=tied
+- parallelism=ddp
+- world_size=2
+- verify=True
+- profiler=memory
+- profiler.steps=1
+- train.steps=5
+- train.warmup=2

@@ -1,0 +1,8 @@
+- model=tied
+- parallelism=fsdp
+- world_size=1
+- verify=True
+- profiler=memory
+- profiler.steps=1
+- train.steps=5
+- train.warmup=2

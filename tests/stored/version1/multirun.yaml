@@ -1,0 +1,339 @@
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
+  sweep:
+    dir: version1
+    subdir: ${hydra.job.num}
+  launcher:
+    _target_: hydra_plugins.expbench_launcher.ExpbenchLauncher
+  sweeper:
+    _target_: hydra._internal.core_plugins.basic_sweeper.BasicSweeper
+    max_batch_size: null
+    params: null
+  help:
+    app_name: expbench
+    header: ''
+    footer: ''
+    template: "expbench benchmarks and profiles distributed PyTorch training.\n\n\
+      Usage\n  expbench [KEY=VALUE ...]            one job\n  expbench -m [KEY=A,B,C\
+      \ ...]         a sweep over every combination\n  expbench doctor [KEY=VALUE\
+      \ ...]     check a cluster before spending time on it\n  expbench analyze PATH\
+      \               why a step is slow, from a run's traces or your own\n  expbench\
+      \ report DIR                 the table, summary.csv and report.html, from the\
+      \ disk\n  expbench compare A B                is B faster or slower? --fail-slower\
+      \ 5 is a gate for CI\n  expbench status|resume|cancel DIR   a run that is queued,\
+      \ running or was interrupted\n\nGroups (choose with GROUP=OPTION; add your own\
+      \ with --config-dir DIR)\n$APP_CONFIG_GROUPS\nExamples\n  expbench model=hf_bert\
+      \ model.size=tiny parallelism=fsdp\n  expbench model=hf model.name=openai-community/gpt2\
+      \ parallelism=tp\n  expbench parallelism=pp parallelism.schedule=gpipe verify=true\n\
+      \  expbench model=custom model.factory=my_model.py:build +model.args.width=512\n\
+      \  expbench compiler=inductor compiler.scope=blocks train.precision=bf16\n \
+      \ expbench profiler=none cluster=local cluster.threads_per_rank=1 train.steps=50\n\
+      \  expbench -m world_size=1,2 parallelism.bucket_cap_mb=1,25 compiler=eager,inductor\n\
+      \  expbench experiment=scaling\n  expbench task=collectives collectives.ops=[all_reduce]\
+      \ collectives.sizes_mb=[1,16]\n  expbench -m +env.NCCL_ALGO=Ring,Tree\n  expbench\
+      \ -m cluster=slurm cluster.gpus_per_node=8 world_size=8,16 parallelism=ddp,fsdp\n\
+      \  expbench cluster=ssh cluster.hosts=[a,b] cluster.gpus_per_node=4\n\nCommon\
+      \ keys\n  world_size, device        auto: every accelerator, else 2 CPU ranks\n\
+      \  repeats                   fresh launches of each job; intervals are taken\
+      \ across them\n  verify                    true: first check the job against\
+      \ one plain process\n  train.batch_size          per data-parallel rank (or\
+      \ train.global_batch_size)\n  train.seq_len, train.microbatches, train.steps,\
+      \ train.warmup\n  train.precision           fp32, bf16, fp16, pure_bf16, pure_fp16\n\
+      \  train.optimizer           adamw, adam, sgd, none\n  train.mode          \
+      \      full, backward, forward\n\n`expbench --cfg job` prints every key, and\
+      \ `expbench --hydra-help` Hydra's own flags.\nExit status: 0 all well, 1 a job\
+      \ failed, 2 bad input.\n"
+  hydra_help:
+    template: 'Hydra (${hydra.runtime.version})
+
+      See https://hydra.cc for more info.
+
+
+      == Flags ==
+
+      $FLAGS_HELP
+
+
+      == Configuration groups ==
+
+      Compose your configuration from those groups (For example, append hydra/job_logging=disabled
+      to command line)
+
+
+      $HYDRA_CONFIG_GROUPS
+
+
+      Use ''--cfg hydra'' to Show the Hydra config.
+
+      '
+    hydra_help: ???
+  hydra_logging:
+    version: 1
+    formatters:
+      simple:
+        format: '[%(asctime)s][HYDRA] %(message)s'
+    handlers:
+      console:
+        class: logging.StreamHandler
+        formatter: simple
+        stream: ext://sys.stdout
+    root:
+      level: INFO
+      handlers:
+      - console
+    loggers:
+      logging_example:
+        level: DEBUG
+    disable_existing_loggers: false
+  job_logging:
+    version: 1
+    formatters:
+      simple:
+        format: '[%(asctime)s][%(name)s][%(levelname)s] - %(message)s'
+    handlers:
+      console:
+        class: logging.StreamHandler
+        formatter: simple
+        stream: ext://sys.stdout
+      file:
+        class: logging.FileHandler
+        formatter: simple
+        filename: ${hydra.runtime.output_dir}/${hydra.job.name}.log
+    root:
+      level: INFO
+      handlers:
+      - console
+      - file
+    disable_existing_loggers: false
+  env: {}
+  mode: null
+  searchpath: []
+  callbacks: {}
+  output_subdir: .hydra
+  overrides:
+    hydra:
+    - hydra.sweep.dir=version1
+    task:
+    - model=tied
+    - parallelism=ddp,fsdp,tp
+    - world_size=1,2
+    - verify=true
+    - profiler=memory
+    - profiler.steps=1
+    - train.steps=5
+    - train.warmup=2
+  job:
+    name: expbench
+    chdir: null
+    override_dirname: model=tied,parallelism=ddp,fsdp,tp,profiler.steps=1,profiler=memory,train.steps=5,train.warmup=2,verify=true,world_size=1,2
+    id: ???
+    num: ???
+    config_name: config
+    env_set: {}
+    env_copy: []
+    config:
+      override_dirname:
+        kv_sep: '='
+        item_sep: ','
+        exclude_keys: []
+  runtime:
+    version: 1.3.8
+    version_base: '1.3'
+    cwd: /project
+    config_sources:
+    - path: hydra.conf
+      schema: pkg
+      provider: hydra
+    - path: /src/conf
+      schema: yaml
+      provider: expbench
+    - path: ''
+      schema: structured
+      provider: schema
+    output_dir: ???
+    choices:
+      experiment: null
+      cluster: local
+      profiler: memory
+      compiler: eager
+      parallelism: ddp
+      model: tied
+      hydra/env: default
+      hydra/callbacks: null
+      hydra/job_logging: default
+      hydra/hydra_logging: default
+      hydra/hydra_help: default
+      hydra/help: expbench
+      hydra/sweeper: basic
+      hydra/launcher: expbench
+      hydra/output: default
+  verbose: false
+model:
+  name: tied
+  builder: expbench.models.synthetic:tied
+  size: full
+  sizes:
+    tiny:
+      args:
+        width: 10
+      cpu:
+        batch_size: 8
+        seq_len: null
+      accelerator:
+        batch_size: 8
+        seq_len: null
+    full:
+      args:
+        width: 10
+      cpu:
+        batch_size: 8
+        seq_len: null
+      accelerator:
+        batch_size: 8
+        seq_len: null
+  factory: null
+  args: {}
+  has_tp_plan: false
+  library: null
+  pretrained: false
+  checkout: null
+parallelism:
+  name: ddp
+  data: ddp
+  replicate: 1
+  tp: 1
+  pp: 1
+  checkpointing: 0
+  bucket_cap_mb: 25.0
+  bucket_views: true
+  static_graph: false
+  find_unused_parameters: false
+  comm_hook: none
+  powersgd_rank: 4
+  comms: true
+  wrap: blocks
+  reshard_after_forward: true
+  param_dtype: null
+  reduce_dtype: null
+  sequence_parallel: false
+  loss_parallel: false
+  schedule: 1f1b
+  stages_per_rank: null
+  split: time
+  split_points: []
+compiler:
+  name: eager
+  backend: null
+  mode: default
+  scope: model
+  dynamic: null
+  fullgraph: false
+  optimize_ddp: true
+profiler:
+  name: memory
+  trace: true
+  shapes: false
+  stacks: false
+  memory: true
+  nsys: false
+  graph: false
+  wait: 0
+  warmup: 1
+  steps: 1
+  ranks: []
+  max_ranks: 16
+cluster:
+  name: local
+  threads_per_rank: null
+  pin_cores: true
+  keep_memory: true
+  start_method: auto
+  startup_timeout_s: 1800.0
+  step_timeout_s: 300.0
+  peak_tflops: null
+  ranks_per_node: null
+  gpus_per_node: 0
+  interface: null
+  setup: []
+  python: null
+  dry_run: false
+  hosts: []
+  hostfile: null
+  project: auto
+  export: []
+  ssh_options: []
+  mpirun_options: []
+  allocation: auto
+  wait: true
+  max_jobs: 16
+  partition: null
+  account: null
+  qos: null
+  constraint: null
+  job_name: expbench
+  time_min: null
+  mem_gb: null
+  cpus_per_rank: null
+  gpu_type: null
+  exclusive: false
+  sbatch_options: []
+  srun_options: []
+  instance_type: null
+  image: null
+  region: null
+  key_name: null
+  user: ubuntu
+  subnet: null
+  security_groups: []
+  placement_group: auto
+  spot: false
+  efa: true
+  private_addresses: false
+  self_destruct_min: 240
+train:
+  batch_size: null
+  global_batch_size: null
+  seq_len: null
+  microbatches: null
+  steps: 5
+  duration_s: 3.0
+  warmup: 2
+  mode: full
+  precision: fp32
+  tf32: false
+  attention: auto
+  optimizer: adamw
+  fused_optimizer: true
+  lr: 0.0001
+  clip_norm: null
+  allreduce_input: false
+  seed: 0
+  log_every: null
+task: train
+collectives:
+  ops:
+  - all_reduce
+  - all_gather
+  - reduce_scatter
+  - all_to_all
+  - broadcast
+  - send_recv
+  sizes_mb:
+  - 0.0009765625
+  - 0.015625
+  - 0.25
+  - 1
+  - 4
+  - 16
+  - 64
+wandb:
+  project: null
+  entity: null
+  mode: null
+world_size: auto
+device: auto
+repeats: 3
+verify: true
+verbose: false
+env: {}
