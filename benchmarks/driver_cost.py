@@ -50,38 +50,34 @@ def quick_commands(folder: Path) -> bool:
     return all(verdicts)
 
 
-def sweep(jobs: int, folder: Path) -> tuple[float, float]:
-    """Its seconds, and the driver's peak memory in MiB."""
-    settings = [
-        *TINY,
-        "model=tied",
-        "repeats=1",
-        f"train.seed=range({jobs})",
-        f"hydra.sweep.dir={folder}",
-    ]
-    start, peak = time.perf_counter(), 0
+def sweep(jobs: int, folder: Path) -> tuple[float, float, float]:
+    """Its seconds, and the driver's MiB: as the last job starts, and at most, with the report."""
+    seeds = f"train.seed=range({jobs})"
+    settings = [*TINY, "model=tied", "repeats=1", seeds, f"hydra.sweep.dir={folder}"]
+    start, working, peak = time.perf_counter(), 0.0, 0.0
     with subprocess.Popen([EXPBENCH, "-m", *settings], stdout=subprocess.DEVNULL) as driver:
         while driver.poll() is None:
-            peak = max(peak, psutil.Process(driver.pid).memory_info().rss)
+            peak = max(peak, psutil.Process(driver.pid).memory_info().rss / 2**20)
+            working = working if (folder / str(jobs - 1) / "logs").exists() else peak
             time.sleep(0.1)
-    seconds = time.perf_counter() - start
     assert driver.returncode == 0
-    return seconds, peak / 2**20
+    return time.perf_counter() - start, working, peak
 
 
 def main(scratch: Path) -> bool:
-    (one, _), (few, few_mib), (many, many_mib) = (sweep(n, scratch / str(n)) for n in (1, 20, 200))
-    each = (few - one) / 19, (many - one) / 199
-    print(
-        f"a job {each[0]:.3f} and {each[1]:.3f} s; the driver {few_mib:.0f} and {many_mib:.0f} MiB"
+    (one, *_), (few, *few_mib), (many, *many_mib) = (
+        sweep(n, scratch / str(n)) for n in (1, 20, 200)
     )
+    each = (few - one) / 19, (many - one) / 199
+    for jobs, seconds, mib in zip((20, 200), each, (few_mib, many_mib), strict=True):
+        print(f"{jobs} jobs: {seconds:.3f} s each; the driver {mib[0]:.0f} MiB, then {mib[1]:.0f}")
     for number in range(200, 1000):
         shutil.copytree(scratch / "200" / str(number % 200), scratch / "200" / str(number))
     print(f"a report of 1,000 jobs {run(EXPBENCH, 'report', scratch / '200').seconds:.1f} s")
     return all(
         [
             judge("A job's time among 200 over among 20", [each[1] / each[0]], high=1.15),
-            judge("The driver's memory, likewise", [many_mib / few_mib], high=1.25),
+            judge("The driver's memory, likewise", [many_mib[0] / few_mib[0]], high=1.25),
             quick_commands(scratch / "20"),
             further_launch(),
         ]

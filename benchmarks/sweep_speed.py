@@ -54,8 +54,9 @@ def optimum_benchmark(folder: Path) -> float:
     }
     arguments = {"per_device_train_batch_size": BATCH, "ddp_backend": "gloo", "use_cpu": True}
     config = {
-        "defaults": ["benchmark", *groups, "_base_", "_self_"],
+        "defaults": ["benchmark", *groups, "_self_"],
         "name": "bert",
+        "hydra": {"job": {"chdir": True}},
         "launcher": {"monitor_interval": 1, "start_method": "fork", "local_addr": "127.0.0.1"},
         "backend": {"device": "cpu", "no_weights": True, **model},
         "scenario": {

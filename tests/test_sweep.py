@@ -92,6 +92,12 @@ def test_a_finished_run_is_never_overwritten(sweep):
     assert before == {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}
 
 
+def test_a_folder_of_the_users_own_is_not_taken_over(tmp_path):
+    (tmp_path / "samples").mkdir()
+    with pytest.raises(expbench.ConfigError, match="samples is in the way"):
+        expbench.run(["device=cpu", f"hydra.run.dir='{tmp_path}'"])
+
+
 def test_a_damaged_or_newer_result_is_named(tmp_path):
     for content, complaint in (('{"status"', "damaged"), ('{"schema_version": 9}', "upgrade")):
         (tmp_path / "result.json").write_text(content)

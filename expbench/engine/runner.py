@@ -130,7 +130,10 @@ def _greeting() -> messages.Greeting:
 
 def _hello(greeting: messages.Greeting) -> messages.Hello:
     interfaces, interface = network.interfaces(), greeting.interface
-    if interface is None:
+    preferred = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    if interface is None and greeting.toward and preferred in interfaces:
+        interface = preferred
+    elif interface is None:
         interface = (
             network.choose_interface(greeting.toward) if greeting.toward else network.LOOPBACK
         )

@@ -18,7 +18,7 @@ from expbench.results.samples import Launch, VerifyRecord
 from expbench.results.schema import SCHEMA_VERSION, Environment, Node, Result
 
 Record = TypeVar("Record")
-_MEASURED = (
+MEASURED = (
     "samples",
     "traces",
     "tensorboard",
@@ -78,7 +78,7 @@ class RunDirectory:
         """Of an earlier try, only the logs are kept."""
         self.write_job(job)
         self.write_result(blank)
-        for name in _MEASURED:
+        for name in MEASURED:
             if (path := self.path / name).is_dir():
                 shutil.rmtree(path)
             path.unlink(missing_ok=True)

@@ -13,7 +13,7 @@ import msgspec
 
 from expbench.config.errors import ConfigError
 from expbench.config.schema import Job
-from expbench.results.directory import RunDirectory, write_json
+from expbench.results.directory import MEASURED, RunDirectory, write_json
 from expbench.results.schema import Result
 
 _MANIFEST, _LOCK, _CANCEL = "manifest.json", ".lock", ".cancel"
@@ -117,6 +117,9 @@ def refuse_used(directories: Iterable[Path], key: str) -> None:
                 f"{directory} already holds a run: choose another {key}, or finish that one with "
                 "`expbench resume`."
             )
+        for name in MEASURED:  # `resume` would take them for its own, and delete them
+            if os.path.lexists(directory / name):
+                raise ConfigError(f"{directory / name} is in the way: choose another {key}.")
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
