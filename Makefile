@@ -4,11 +4,12 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 CONSTRAINTS ?= constraints.txt
 EXTRAS ?= dev
-CORE_TESTS := $(patsubst %,tests/test_%.py,adapters parallel pipeline step verify)
+CORE_TESTS := $(patsubst %,tests/test_%.py,adapters network pipeline profilers step verify)
+LATEST := VENV=.venv-latest EXTRAS=dev,timm CONSTRAINTS=constraints-latest.txt
 BENCHMARKS ?= sweep_speed driver_cost timing_error tuned_defaults trace_speed compare_accuracy \
 	slow_link pipeline_cuts sharded_memory
 
-.PHONY: demo test test-latest lint bench matrix env
+.PHONY: demo test test-latest lint bench matrix env env-latest
 
 demo: $(READY)
 	$(BIN)/expbench -m parallelism=ddp,fsdp world_size=1,2 train.duration_s=1
@@ -18,8 +19,10 @@ test: $(READY)
 
 # timm needs torchvision, which needs the torch that it was built with.
 test-latest:
-	EXPBENCH_TESTS_REQUIRE=timm $(MAKE) test VENV=.venv-latest EXTRAS=dev,timm \
-		CONSTRAINTS=constraints-latest.txt TESTS="-m 'not inductor' $(CORE_TESTS)"
+	EXPBENCH_TESTS_REQUIRE=timm $(MAKE) test $(LATEST) TESTS="-m 'not inductor' $(CORE_TESTS)"
+
+env-latest:
+	$(MAKE) env $(LATEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -22,6 +22,10 @@ BERT = {
     "intermediate_size": 512,
 }
 BATCH, SEQUENCE = 4, 32
+SAVE_BERT = """
+import json, sys, transformers as t
+t.BertForMaskedLM(t.BertConfig(**json.loads(sys.argv[1]))).save_pretrained(sys.argv[2])
+"""
 
 
 def listed(values: tuple[int, ...]) -> str:
@@ -44,7 +48,6 @@ def torchrun_loop() -> float:
 
 def optimum_benchmark(folder: Path) -> float:
     """At its best: forking, and looking at its ranks every second rather than every 30."""
-    (folder / "config.json").write_text(json.dumps(BERT))
     groups = [{"scenario": "training"}, {"launcher": "torchrun"}, {"backend": "pytorch"}]
     model = {
         "model": str(folder),
@@ -58,7 +61,7 @@ def optimum_benchmark(folder: Path) -> float:
         "name": "bert",
         "hydra": {"job": {"chdir": True}},
         "launcher": {"monitor_interval": 1, "start_method": "fork", "local_addr": "127.0.0.1"},
-        "backend": {"device": "cpu", "no_weights": True, **model},
+        "backend": {"device": "cpu", **model},
         "scenario": {
             "max_steps": WARMUP + STEPS,
             "warmup_steps": WARMUP,
@@ -76,6 +79,7 @@ def optimum_benchmark(folder: Path) -> float:
 
 def main() -> bool:
     with tempfile.TemporaryDirectory() as folder:
+        run(PEERS / "python", "-c", SAVE_BERT, json.dumps(BERT), folder)
         rounds = []
         for _ in range(ROUNDS):
             optimum = optimum_benchmark(Path(folder))
