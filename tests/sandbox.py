@@ -95,9 +95,12 @@ class Sandbox(ExitStack):
 
     def start_slurm(self):
         folder = self.folder
-        nodes = "".join(f"NodeName={node} CPUs=8 RealMemory=16000\n" for node in NODES)
+        nodes = "".join(f"NodeName={node} CPUs=8 RealMemory=16000 Gres=gpu:2\n" for node in NODES)
         (folder / "slurm.conf").write_text(_SLURM_CONF.format(folder=folder) + nodes)
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # or slurmd looks for one
+        for number in range(2):  # enough for Slurm to hand them out
+            (folder / f"gpu{number}").symlink_to("/dev/null")
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(secrets.token_bytes(128))
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -193,6 +196,7 @@ MailProg=/bin/true
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+GresTypes=gpu
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides

@@ -1,6 +1,7 @@
 """A real Slurm of two nodes, without sacct."""
 
 import signal
+import sys
 import time
 
 import pytest
@@ -56,6 +57,17 @@ def test_inside_salloc_nothing_is_submitted(slurm):
     (result,) = slurm.results()
     assert [node.hostname for node in result.environment.nodes] == ["node1", "node2"]
     assert "submitted" not in output and "cluster.qos has no effect" in output
+
+
+def test_each_nodes_runner_sees_all_the_gpus_that_the_job_asked_for(slurm, tmp_path):
+    spy = tmp_path / "python"
+    note = f"echo $(hostname) $CUDA_VISIBLE_DEVICES >>{tmp_path}/seen"
+    spy.write_text(f'#!/bin/sh\n{note}\nexec {sys.executable} "$@"')
+    spy.chmod(0o755)
+    settings = ["cluster=slurm", "cluster.gpus_per_node=2", "world_size=4", "device=auto"]
+    settings += [f"cluster.python={spy}", "+env.CUDA_VISIBLE_DEVICES=''"]
+    assert "shows 0 cuda GPUs" in slurm.run(*in_out(*settings), expecting=1)
+    assert sorted((tmp_path / "seen").read_text().splitlines()) == ["node1 0,1", "node2 0,1"]
 
 
 def test_a_refusal_is_passed_on_in_sbatchs_words(slurm):

@@ -110,6 +110,8 @@ def old_names(text):
         lambda text: text.encode("utf-16"),
         lambda text: json.dumps(json.loads(text)["traceEvents"]).encode(),
         lambda text: text.encode().replace(b"launch", b"la\xffnch"),
+        lambda text: json.dumps(json.loads(text, parse_int=float)).encode(),
+        lambda text: json.dumps(json.loads(text, parse_int=str)).encode(),
         old_names,
     ],
 )

@@ -1,4 +1,5 @@
-# NVTX ranges for Nsight Systems: nsys profile --capture-range=cudaProfilerApi expbench ...
+# NVTX ranges for Nsight Systems:
+#   nsys profile --capture-range=cudaProfilerApi --capture-range-end=stop expbench profiler=nsys
 name: nsys
 trace: false
 nsys: true

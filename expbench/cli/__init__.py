@@ -1,5 +1,6 @@
 """The command line. Each command imports only what it needs, so that the quick ones are quick."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ _SUBCOMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     interrupt_on_signals()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a locale may lack our ± or a user's letters
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except ConfigError as error:

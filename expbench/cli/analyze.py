@@ -6,10 +6,10 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from expbench.analysis.trace.diagnose import diagnose
 from expbench.cli.status import OK
+from expbench.report.diagnosis import print_diagnosis
+from expbench.report.terminal import show_json
 from expbench.results.diagnosis import Diagnosis
 
 
@@ -21,10 +21,8 @@ def analyze(argv: Sequence[str]) -> int:
     gc.disable()  # a trace's events hold no cycles, and collecting among them is slow
     diagnosis = _diagnose(args.path)
     if args.json:
-        print(msgspec.json.format(msgspec.json.encode(diagnosis)).decode())
+        show_json(diagnosis)
     else:
-        from expbench.report.diagnosis import print_diagnosis
-
         print_diagnosis(diagnosis)
     for warning in diagnosis.warnings:
         print(f"warning: {warning}", file=sys.stderr)

@@ -4,11 +4,10 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from expbench.analysis import comparison
 from expbench.cli.status import JOB_FAILED, OK
 from expbench.report.comparison import markdown, print_comparison
+from expbench.report.terminal import show_json
 from expbench.results.collection import load
 
 _USUAL_MARGIN = 0.05
@@ -43,7 +42,7 @@ def compare(argv: Sequence[str]) -> int:
             found.warnings.append(f"The gate cannot judge {len(doubtful)} of {len(found.pairs)}.")
 
     if args.json:
-        print(msgspec.json.format(msgspec.json.encode(found)).decode())
+        show_json(found)
     elif args.markdown:
         print(markdown(found))
     else:

@@ -47,7 +47,7 @@ def measure(
             facts.input_shapes = [list(x.shape) for x in tensors_in(step.microbatches[0].inputs)]
             if job.verbose:
                 print(step.model.module)
-            after_build_bytes = sum(memory.resident_bytes(step, device).values())
+            after_build_bytes = memory.held_bytes(step, device)
             warm = loop.warm_up(step, device, pulse)
         compilation.end_warm_up()
 

@@ -38,6 +38,12 @@ def current_memory(device: torch.device) -> tuple[str, float]:
     return "peak", torch.accelerator.max_memory_allocated(device)
 
 
+def held_bytes(step: TrainStep, device: torch.device) -> int:
+    if device.type == "cpu":
+        return sum(resident_bytes(step, device).values())
+    return torch.accelerator.memory_allocated(device)
+
+
 def resident_bytes(step: TrainStep, device: torch.device) -> dict[str, int]:
     """What stays allocated from one step to the next, by category."""
     held = {

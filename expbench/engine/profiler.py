@@ -72,8 +72,8 @@ def mark_for_nsys(step: TrainStep, device: torch.device, pulse: Pulse) -> Iterat
         dist.barrier()  # the first rank to stop ends the capture for its whole node
     if "NSYS_PROFILING_SESSION_ID" not in os.environ:
         yield (
-            "Nsight Systems does not seem to be recording: "
-            "start with `nsys profile --capture-range=cudaProfilerApi expbench ...`."
+            "Nsight Systems does not seem to be recording: start with `nsys profile "
+            "--capture-range=cudaProfilerApi --capture-range-end=stop expbench ...`."
         )
 
 

@@ -4,6 +4,8 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+import msgspec
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a user's text must not drive the terminal
 
 
@@ -26,6 +28,9 @@ def grid(words: Sequence[str], figures: Sequence[str], rows: Iterable[Sequence[s
 
 
 def show(tables: Iterable[str], lines: Iterable[str]) -> None:
-    text = _CONTROL.sub("?", "\n\n".join(filter(None, [*tables, "\n".join(lines)])))
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n" + text.encode(encoding, errors="replace").decode(encoding))
+    print("\n" + _CONTROL.sub("?", "\n\n".join(filter(None, [*tables, "\n".join(lines)]))))
+
+
+def show_json(content: object) -> None:
+    """In UTF-8, whatever the locale."""
+    sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(content)) + b"\n")

@@ -121,7 +121,7 @@ class _Linked(msgspec.Struct, gc=False):
     correlation: int | None = None
 
 
-_LINK = msgspec.json.Decoder(_Linked)
+_LINK = msgspec.json.Decoder(_Linked, strict=False)
 
 
 def _correlation(event: Event) -> int | None:

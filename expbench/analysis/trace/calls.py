@@ -6,6 +6,8 @@ from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import msgspec
+
 from expbench.analysis.trace.files import Event
 
 _OPS = {
@@ -64,7 +66,7 @@ def kernel_calls(
     starts = [note.ts for note in notes]
     for kernel in kernels:
         facts, op, count, group = kernel.arguments(), _op(kernel.name), None, size
-        if "Collective name" in facts:
+        if facts.get("Collective name"):
             op, group = _op(str(facts["Collective name"])), _whole(facts.get("Group size")) or size
             items = max(_whole(facts.get(f"{way} msg nelems")) for way in ("In", "Out"))
             count = items * _item_bytes(facts.get("dtype")) or None
@@ -101,4 +103,8 @@ def _item_bytes(name: object) -> int:
 
 
 def _whole(value: object) -> int:
-    return value if isinstance(value, int) else 0
+    """Tools that rewrite a trace may leave 8.0 or "8"."""
+    try:
+        return msgspec.convert(value, int, strict=False)
+    except msgspec.ValidationError:
+        return 0
