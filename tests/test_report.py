@@ -12,6 +12,7 @@ from sandbox import wait_until
 import expbench
 from expbench.analysis.ranking import contests
 from expbench.report.answer import answers
+from expbench.report.wording import placement_note
 
 HOSTILE = ["</script><script>document.title='pwned'</script><b>x</b>", "=1+1"]
 
@@ -77,6 +78,13 @@ def test_only_jobs_that_do_the_same_work_are_ranked_together(stored):
         ["0", "2"],
         ["1"],
     ]
+
+
+def test_a_ranking_across_different_nodes_says_so(stored):
+    results = expbench.load(stored)
+    assert placement_note(results) is None
+    results[2].environment.nodes[0].name = "elsewhere"
+    assert "job 2: elsewhere" in placement_note(results)
 
 
 def test_the_command_in_the_answer_runs_the_same_job(bench, cli):

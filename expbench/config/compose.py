@@ -68,7 +68,10 @@ class Composer:
         """The config of a whole command: Hydra's settings, and all that is not swept."""
         with explained():
             master = self.hydra.compose_config(
-                self.config_name, list(overrides), RunMode.MULTIRUN, with_log_configuration=True
+                self.config_name,
+                self._respelled(overrides),
+                RunMode.MULTIRUN,
+                with_log_configuration=True,
             )
         if not str(master.hydra.launcher.get("_target_")).endswith(".ExpbenchLauncher"):
             if any(override.startswith("hydra/launcher") for override in overrides):
@@ -102,7 +105,7 @@ class Composer:
     def job(self, master: DictConfig, overrides: Sequence[str], number: int | None) -> Composed:
         """One job of a command; `number` is its place in a sweep, or None for a single run."""
         with explained():
-            config = self._loader.compose_job(master, overrides)
+            config = self._loader.compose_job(master, self._respelled(overrides))
             with read_write(config.hydra), open_dict(config.hydra):
                 if number is not None:
                     config.hydra.job.num, config.hydra.job.id = number, str(number)
@@ -122,6 +125,11 @@ class Composer:
                 _name_after_option(group, option, values[group], overrides)
         job, kept = validate(values), config if number is None or master.hydra.callbacks else None
         return Composed(job, list(overrides), self.flags, directory, _hydra_files(config), kept)
+
+    def _respelled(self, overrides: Sequence[str]) -> list[str]:
+        """`+experiment=` is a habit from other Hydra apps; our config has that group already."""
+        is_ours = self.config_name == "config"
+        return [o[1:] if is_ours and o.startswith("+experiment=") else o for o in overrides]
 
     def _refuse_hidden_option(self, group: str, option: str) -> None:
         """Hydra takes the first file of a name, and would pass over the user's in silence."""
