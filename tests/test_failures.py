@@ -29,6 +29,7 @@ def test_the_rank_at_fault_is_named_and_the_sweep_goes_on(bench, fault, status, 
     assert healthy.status == "ok" and len(healthy.launches) == 2
 
 
+@pytest.mark.quiet
 def test_the_timeout_tightens_after_warm_up(bench):
     faults = custom("starts_slowly", "hangs", file="faulty")
     slow_start, hang = bench(*faults, "cluster.step_timeout_s=1.5")

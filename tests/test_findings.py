@@ -6,6 +6,7 @@ import pytest
 from conftest import custom, from_file, in_out, needs_hosts
 from test_ssh import over
 
+pytestmark = pytest.mark.quiet
 TRACED = ("profiler=trace", "train.steps=5")
 
 

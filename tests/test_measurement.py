@@ -15,6 +15,8 @@ from expbench.config.machine import cpus_by_core, physical_cores
 from expbench.engine.internals import Allocation
 from expbench.engine.memory import peak_bytes, replay
 
+pytestmark = pytest.mark.quiet
+
 
 def observations(directory, rank=0):
     lines = (directory / f"logs/rank{rank}.log").read_text().splitlines()

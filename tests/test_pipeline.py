@@ -45,6 +45,7 @@ def test_every_schedule_trains_an_unmodified_tangled_model(job_of, schedule):
     assert len(result.pipeline.cuts) == (1 if schedule in ("gpipe", "1f1b") else 3)
 
 
+@pytest.mark.quiet
 def test_cuts_follow_measured_time_and_every_launch_keeps_them(bench):
     model = *custom("slow_layers", file="splittable"), "+model.args.ms=[30,10,10,10]"
     timed, counted = bench(*model, PP, "parallelism.split=time,layers", "repeats=2")

@@ -54,6 +54,7 @@ def test_a_profiler_that_cannot_record_is_refused(bench, setting):
         bench("profiler=trace", setting)
 
 
+@pytest.mark.quiet
 @needs_hosts
 @pytest.mark.needs("faketime", lambda: FAKETIME)
 def test_the_merged_trace_aligns_a_host_whose_clock_is_wrong(login):

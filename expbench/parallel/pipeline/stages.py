@@ -166,6 +166,11 @@ class _TimedStage(pipelining.PipelineStage):
         with self._working("backward"):
             super().perform_reduce_grad(*args, **kwargs)
 
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """At the foot of a V, torch 2.11 has a rank greet itself, which gloo cannot do."""
+        greetings = super()._get_init_p2p_neighbors_ops()
+        return [op for op in greetings if op.group_peer != self.group_rank]
+
     @contextmanager
     def _working(self, name: str) -> Iterator[None]:
         with self.phase("waiting"):
