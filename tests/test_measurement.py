@@ -178,6 +178,7 @@ def test_cpu_tuning_is_applied_recorded_and_can_be_turned_off(bench):
     seen = {}
     for is_on in ("true", "false"):
         (result,) = bench(*settings, f"cluster.pin_cores={is_on}", f"cluster.keep_memory={is_on}")
+        assert result.environment.cores == cores <= result.environment.nodes[0].cpus
         seen[tuple(result.environment.tuning)] = observations(bench.directory)[-1]
     tuned, plain = seen["pin_cores", "keep_memory"], seen[()]
     assert tuned["cpus"] == cpus_by_core()[0] != plain["cpus"]

@@ -75,7 +75,7 @@ def test_chaos_always_ends_in_a_complete_sweep(cli, tmp_path, seed):
 @needs_hosts
 def test_a_full_disk_is_named_and_spares_what_has_finished(login):
     script = """
-        mkdir out && mount -t tmpfs -o size=260k none out || exit
+        mkdir out && mount -t tmpfs -o size=480k none out || exit
         "$@"; echo "first: $?"
         cp -r out/0 kept && mount -o remount,size=50m out
         "$1" resume out; echo "second: $?"

@@ -5,7 +5,7 @@ import pytest
 from conftest import warnings_with
 
 from expbench.analysis.summary import summarize
-from expbench.results.samples import MemoryRecord, RankRecord
+from expbench.results.samples import MemoryRecord, RankRecord, TrafficRecord
 from expbench.results.schema import ModelFacts, Result
 
 
@@ -24,6 +24,7 @@ def record(step_ms, rank=0, loss=1.0, peak=None, skipped=0):
         memory=MemoryRecord(1, 1, peak),
         compile=None,
         bucket_bytes=None,
+        traffic=TrafficRecord(),
     )
 
 

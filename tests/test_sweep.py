@@ -164,7 +164,7 @@ def test_forking_is_trusted_only_if_a_child_can_use_the_device():
         ("comms_profile", ["profiler=trace"], 2),
         ("pipeline", ["parallelism.schedule=looped_bfs"], 1),
         ("ddp_bandwidth", [], 5),
-        ("scaling", [], 6),
+        ("scaling", ["world_size=1,2", "train.seq_len=8"], 4),
     ],
 )
 def test_a_preset_is_a_sweep_whose_values_can_be_overridden(bench, preset, fewer, jobs):

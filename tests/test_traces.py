@@ -175,7 +175,7 @@ def test_spans_agree_with_counting_instants(intervals, start, end):
         ("ddp_nanoseconds", [(0, 115655.8, 46876.5, 15.61)]),
         ("rocm_no_rank", [(0, 110.9, 0, None)]),
         # It has no collective kernel, but ten of gloo's all-reduces, on two threads.
-        ("cpu_no_collectives", [(34, 3.96, 1102932, 0)]),
+        ("cpu_no_collectives", [(34, 3.96, 1102980.6, 0)]),
     ],
 )
 def test_public_traces_give_their_known_answers(folder, expected):

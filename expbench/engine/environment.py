@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from expbench.config.keys import hide_secret
-from expbench.config.machine import package_versions, physical_cores, usable_cpus
+from expbench.config.machine import Hardware, package_versions
 from expbench.config.network import interfaces
 from expbench.config.schema import Job
 from expbench.results.messages import Start
@@ -25,7 +25,7 @@ _VARIABLES = re.compile(
 
 
 def describe_environment(
-    job: Job, device: torch.device, start_method: str, tuning: list[str]
+    job: Job, device: torch.device, hardware: Hardware, start_method: str, tuning: list[str]
 ) -> Environment:
     cpu = _cpu_name()
     name, memory = cpu, None
@@ -37,7 +37,7 @@ def describe_environment(
         hostname=platform.node(),
         platform=f"{platform.system()} {platform.release()} {platform.machine()}",
         cpu=cpu,
-        cores=physical_cores(),
+        cores=hardware.cores,
         memory_bytes=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         device=name,
         device_memory_bytes=memory,
@@ -54,7 +54,7 @@ def describe_environment(
     )
 
 
-def describe_node(start: Start, device: torch.device) -> Node:
+def describe_node(start: Start, device: torch.device, hardware: Hardware) -> Node:
     devices = [_cpu_name()]
     if device.type != "cpu":
         module = torch.get_device_module(device)
@@ -64,7 +64,7 @@ def describe_node(start: Start, device: torch.device) -> Node:
         hostname=platform.node(),
         ranks=start.ranks_on_host,
         threads=start.threads,
-        cpus=usable_cpus(),
+        cpus=hardware.cpus,
         ranks_on_cpus=start.ranks_on_cpus,
         devices=devices,
         interface=start.interface,

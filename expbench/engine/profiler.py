@@ -2,9 +2,11 @@
 
 import gzip
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from pathlib import Path
 
 import msgspec
 import torch
@@ -49,15 +51,13 @@ def record_trace(
     profiler.preset_metadata_json("clockOffsetNanoseconds", str(offset_ns))
     with profiler:
         _run(step, device, pulse, count, record_function, profiler.step)
+    # Kineto writes the file's path into it unescaped, so that must be a plain one.
+    with tempfile.TemporaryDirectory(prefix="expbench-") as scratch:
+        profiler.export_chrome_trace(f"{scratch}/trace.json")
+        content = Path(scratch, "trace.json").read_bytes()
+    _check(content, device, options.steps)
     # Staged outside traces/, where other tools take every file for a trace.
     with replacing(directory.trace_file(dist.get_rank()), staging=directory.path) as temporary:
-        plain = temporary.with_suffix("")
-        try:
-            profiler.export_chrome_trace(str(plain))
-            content = plain.read_bytes()
-        finally:
-            plain.unlink(missing_ok=True)
-        _check(content, device, options.steps)
         temporary.write_bytes(gzip.compress(content, compresslevel=3))
 
 
@@ -117,7 +117,7 @@ def _check(content: bytes, device: torch.device, steps: int) -> None:
     except msgspec.DecodeError as error:
         raise RuntimeError(
             f"The profiler wrote an invalid trace ({error}). Try profiler.stacks=false, or look "
-            "for a quote in the name of a range."
+            "for a quote in the name of a range, or a full temporary folder."
         ) from None
     if len({event.name for event in events if event.name.startswith("ProfilerStep#")}) < steps:
         raise RuntimeError("The profiler recorded no step. Is another profiler running?")

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from expbench.config.errors import ConfigError
-from expbench.config.machine import die_with_parent
+from expbench.config.machine import cpu_hardware, die_with_parent
 from expbench.config.network import LOOPBACK
 from expbench.config.schema import Job
 from expbench.engine.failures import describe_exception
@@ -90,12 +90,13 @@ def _run(seat: Seat) -> None:
     directory, request = seat.directory, seat.start.request
     job = directory.read_job()
     use_compile_cache(seat.compile_cache)
+    hardware = cpu_hardware(os.environ)  # before we are pinned to a part of it
     tuning = tune(job, seat.start, seat.rank)  # before any thread starts, for those inherit it
     device = _join(job, seat)
     if seat.rank == seat.start.ranks_on_host[0] and request.launch in (0, "verify"):
-        write_json(directory.node_file(seat.rank), describe_node(seat.start, device))
+        write_json(directory.node_file(seat.rank), describe_node(seat.start, device, hardware))
         if seat.rank == 0:
-            environment = describe_environment(job, device, seat.start_method, tuning)
+            environment = describe_environment(job, device, hardware, seat.start_method, tuning)
             write_json(directory.environment_file, environment)
     record: object
     if job.task == "collectives":
