@@ -12,7 +12,7 @@ from sandbox import wait_until
 import expbench
 from expbench.analysis.ranking import contests
 from expbench.report.answer import answers
-from expbench.report.wording import placement_note
+from expbench.report.placement import placement_notes
 
 HOSTILE = ["</script><script>document.title='pwned'</script><b>x</b>", "=1+1"]
 
@@ -80,11 +80,14 @@ def test_only_jobs_that_do_the_same_work_are_ranked_together(stored):
     ]
 
 
-def test_a_ranking_across_different_nodes_says_so(stored):
+def test_a_ranking_across_different_or_shared_nodes_says_so(stored):
     results = expbench.load(stored)
-    assert placement_note(results) is None
+    assert not list(placement_notes(results))
     results[2].environment.nodes[0].name = "elsewhere"
-    assert "job 2: elsewhere" in placement_note(results)
+    for result in results[1:3]:
+        result.launches[0].started_at = results[0].launches[1].started_at
+    apart, together = placement_notes(results)
+    assert "job 2: elsewhere" in apart and together.startswith("Jobs 0, 1 shared a node")
 
 
 def test_the_command_in_the_answer_runs_the_same_job(bench, cli):

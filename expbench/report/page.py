@@ -12,7 +12,8 @@ from expbench.report import charts, details
 from expbench.report.answer import answers
 from expbench.report.columns import columns_for
 from expbench.report.diagnosis import finding_lines
-from expbench.report.wording import describe_job, label, placement_note
+from expbench.report.placement import placement_notes
+from expbench.report.wording import describe_job, label
 from expbench.results.collection import setting, varying_keys
 from expbench.results.directory import natural_order
 from expbench.results.schema import Result
@@ -35,7 +36,7 @@ def render_page(results: Sequence[Result], folder: Path, problems: Sequence[str]
     return environment.from_string((assets / "page.html").read_text("utf-8")).render(
         title=folder.resolve().name,
         counts=Counter(result.status for result in results),
-        problems=[*problems, *filter(None, [placement_note(results)])],
+        problems=[*problems, *placement_notes(results)],
         answers=found,
         galleries=[
             *(

@@ -10,9 +10,9 @@ from expbench.report.answer import answers
 from expbench.report.columns import columns_for
 from expbench.report.details import COLLECTIVE_FIGURES, collective_rows, detail_lines, fit_lines
 from expbench.report.diagnosis import finding_lines
+from expbench.report.placement import placement_notes
 from expbench.report.terminal import grid, show
 from expbench.report.units import counted, figure, size
-from expbench.report.wording import placement_note
 from expbench.results.collection import setting, varying_keys
 from expbench.results.schema import OPEN, Result
 
@@ -97,8 +97,7 @@ def _answers(results: Sequence[Result]) -> Iterator[str]:
             yield f"Fastest for {answer.workload}: {answer.headline}."
             yield from (f"  {line}" for line in answer.lines)
             yield f"  To run it again: {answer.contest.best.command}"
-    if note := placement_note(results):
-        yield note
+    yield from placement_notes(results)
 
 
 def _headline(result: Result) -> str:

@@ -22,23 +22,6 @@ def describe_place(result: Result) -> str:
     return f"{result.config['device']} (cluster={cluster['name']}{why})"
 
 
-def placement_note(results: Sequence[Result]) -> str | None:
-    """For a ranking whose jobs did not all start from the same nodes."""
-    places = {
-        result.name: [node.name for node in result.environment.nodes]
-        for result in results
-        if result.status == "ok" and result.environment and result.environment.nodes
-    }
-    widest = max(places.values(), key=len, default=[])
-    if all(nodes == widest[: len(nodes)] for nodes in places.values()):
-        return None
-    listing = "; ".join(f"job {name}: {','.join(places[name])}" for name in list(places)[:6])
-    return (
-        f"These jobs ran on different nodes ({listing}{'; ...' * (len(places) > 6)}), which may "
-        "differ in speed. On Slurm, cluster.allocation=sweep runs them all on one set."
-    )
-
-
 def describe_error(result: Result, directory: RunDirectory) -> str:
     assert result.error is not None
     if (rank := result.error.rank) is None:
