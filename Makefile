@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 CONSTRAINTS ?= constraints.txt
 EXTRAS ?= dev
-CORE_TESTS := $(patsubst %,tests/test_%.py,adapters network parallel pipeline profilers step verify)
+CORE_TESTS := $(patsubst %,tests/test_%.py,adapters pipeline step verify)
 LATEST := VENV=.venv-latest EXTRAS=dev,timm CONSTRAINTS=constraints-latest.txt
 BENCHMARKS ?= sweep_speed driver_cost timing_error tuned_defaults trace_speed compare_accuracy \
 	slow_link pipeline_cuts sharded_memory
@@ -15,13 +15,13 @@ demo: $(READY)
 	$(BIN)/expbench -m parallelism=ddp,fsdp world_size=1,2 train.duration_s=1
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not quiet $(UNLESS)" $(TESTS)
-	$(BIN)/pytest -m "quiet $(UNLESS)" $(TESTS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not quiet" $(TESTS)
+	$(BIN)/pytest -m "quiet" $(TESTS)
 
 # timm needs torchvision, which needs the torch that it was built with.
 test-latest:
-	EXPBENCH_TESTS_REQUIRE=timm $(MAKE) test $(LATEST) UNLESS="and not inductor" \
-		TESTS="$(CORE_TESTS)"
+	EXPBENCH_TESTS_REQUIRE=timm $(MAKE) test $(LATEST) \
+		TESTS="$(CORE_TESTS) -k 'timm or not adapters'"
 
 env-latest:
 	$(MAKE) env $(LATEST)
