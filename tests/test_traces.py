@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from expbench.analysis.trace import files
 from expbench.analysis.trace.diagnose import diagnose
+from expbench.analysis.trace.evidence import Context
 from expbench.analysis.trace.spans import Spans
 from expbench.config.errors import ConfigError
 
@@ -70,6 +71,13 @@ def test_a_gpus_time_is_shared_out_by_the_step_that_launched_it(tmp_path):
     (use,) = rank.collectives
     assert (use.op, use.bytes, use.algbw_gb_s) == ("all_reduce", 1000, 0.02)
     assert use.busbw_gb_s == pytest.approx(0.03)
+
+
+def test_findings_come_with_a_warning_if_the_profiler_slowed_the_step(tmp_path):
+    events = [event("user_annotation", "ProfilerStep#1", 0, 100), event("cpu_op", "aten::mm", 0, 9)]
+    assert diagnosis_of(tmp_path, {"traceEvents": events}).findings[0].kind == "stall"
+    honest, slowed = (diagnose(tmp_path, Context({}, timed_us)) for timed_us in (90, 50))
+    assert not honest.warnings and "overstate" in slowed.warnings[0]
 
 
 def test_on_cpu_waiting_inside_an_operator_is_not_compute(tmp_path):

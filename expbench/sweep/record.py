@@ -54,7 +54,7 @@ def _with_diagnosis(result: Result, planned: PlannedJob) -> Result:
         merge_traces(planned.directory, planned.job.profiled_ranks)
     except ConfigError as error:  # the times are good, and must not be lost to this
         return replace(result, warnings=[*result.warnings, f"There is no diagnosis: {error}"])
-    return replace(result, diagnosis=diagnosis)
+    return replace(result, diagnosis=diagnosis, warnings=[*result.warnings, *diagnosis.warnings])
 
 
 def publish(result: Result, directory: RunDirectory) -> None:

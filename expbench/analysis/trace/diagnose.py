@@ -11,6 +11,8 @@ from expbench.analysis.trace.findings import find_straggler, findings
 from expbench.config.errors import ConfigError
 from expbench.results.diagnosis import Diagnosis
 
+_DISTORTED = 1 / 3  # of a traced step, beyond the timed one
+
 
 def diagnose(path: Path, context: Context | None = None) -> Diagnosis:
     activities, warnings = [], []
@@ -37,11 +39,16 @@ def diagnose(path: Path, context: Context | None = None) -> Diagnosis:
         )
     if not evidence.steps:
         warnings.append("Findings need steps that every trace has: call profiler.step() in each.")
-    straggler = find_straggler(evidence)
+    straggler, found = find_straggler(evidence), findings(evidence)
+    if found and evidence.profiler_us > _DISTORTED * evidence.step_us:
+        warnings.append(
+            "The traced steps were much slower than the timed ones, so the findings overstate the "
+            "milliseconds at stake. Go by their order, or raise profiler.warmup and profiler.steps."
+        )
     return Diagnosis(
         ranks=list(map(rank_breakdown, activities)),
         straggler=straggler[0] if straggler else None,
-        findings=findings(evidence),
+        findings=found,
         warnings=warnings,
     )
 
