@@ -7,6 +7,7 @@ from expbench.analysis.trace.evidence import Evidence, Observed
 from expbench.results.diagnosis import Finding
 
 STRAGGLER, STRAGGLER_IN_EVERY_STEP = 0.20, 0.12
+STRAGGLER_AMONG_CORES = 0.35  # one core of a shared machine can run 1.4 times slower for seconds
 LATE_ALL_REDUCE = 0.15
 EXPOSED = 0.25
 STALL = 0.20
@@ -31,8 +32,9 @@ def find_straggler(evidence: Evidence) -> tuple[int, float] | None:
         delays.append(waits - least.times.exposed_comm_us)
     rank, step_us = suspects.pop(), evidence.step_us
     is_steady = not suspects and min(delays) >= STRAGGLER_IN_EVERY_STEP * step_us
+    share = STRAGGLER_AMONG_CORES if evidence.is_cpu_loopback else STRAGGLER
     # A delay that the timed steps had no room for was a passing one.
-    least_delay = max(STRAGGLER * step_us, evidence.profiler_us)
+    least_delay = max(share * step_us, evidence.profiler_us)
     if rank is None or not is_steady or median(delays) < least_delay:
         return None
     return rank, median(delays)
