@@ -11,7 +11,7 @@ from expbench.analysis.ranking import workload_of
 from expbench.analysis.ratio import Ratio, Verdict, launch_times
 from expbench.config.errors import ConfigError
 from expbench.config.keys import flatten
-from expbench.results.collection import setting, varying_keys
+from expbench.results.collection import label, varying_keys
 from expbench.results.diagnosis import Diagnosis
 from expbench.results.schema import Result
 
@@ -88,7 +88,7 @@ def trips_gate(pair: Pair, limit: float) -> bool:
 def _by_configuration(results: Sequence[Result], keys: Sequence[str]) -> dict[str, Result]:
     jobs: dict[str, Result] = {}
     for result in results:
-        name = " ".join(f"{key}={setting(result, key)}" for key in keys)
+        name = label(result, keys)
         if name in jobs and "skipped" not in (result.status, jobs[name].status):
             raise ConfigError(
                 f"Jobs {jobs[name].name} and {result.name} have the same settings, so it is not "

@@ -45,8 +45,9 @@ def pack(folder: Path, job: Job) -> bytes:
     files, size = [], 0
     tracked = _known_to_git(folder)
     needed = {file for file in _sources(job) if file.is_relative_to(folder)}
+    obeys_git = tracked and needed <= tracked
     for file in _walk(folder):
-        if tracked and needed <= tracked and file not in tracked:
+        if obeys_git and file not in tracked:
             continue
         files.append(file)
         if (size := size + file.stat().st_size + tarfile.BLOCKSIZE) > MAX_BYTES:

@@ -206,10 +206,6 @@ class Cluster:
     private_addresses: bool = False
     self_destruct_min: Count = 240
 
-    @property
-    def is_remote(self) -> bool:
-        return self.name not in ("local", "external")
-
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv")
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from expbench.analysis.ranking import Contest, contests, speed
 from expbench.report.units import figure
-from expbench.report.wording import describe_workload, label
-from expbench.results.collection import varying_keys
+from expbench.report.wording import describe_workload
+from expbench.results.collection import label, varying_keys
 from expbench.results.schema import Result
 
 _TIES_NAMED = 8

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from expbench.analysis.ranking import Contest, speed, speed_ratio
 from expbench.analysis.statistics import relative_error
 from expbench.report.plots import Chart, Point, bars, chart, line, powers, sideways
-from expbench.report.wording import label
-from expbench.results.collection import setting, varying_keys
+from expbench.results.collection import label, setting, varying_keys
 from expbench.results.schema import Collective, Result
 
 _MAX_BARS, _MAX_LINES, _MAX_STEPS = 16, 8, 300

@@ -13,8 +13,8 @@ from expbench.report.answer import answers
 from expbench.report.columns import columns_for
 from expbench.report.diagnosis import finding_lines
 from expbench.report.placement import placement_notes
-from expbench.report.wording import describe_job, label
-from expbench.results.collection import setting, varying_keys
+from expbench.report.wording import describe_job
+from expbench.results.collection import label, setting, varying_keys
 from expbench.results.directory import natural_order
 from expbench.results.schema import Result
 

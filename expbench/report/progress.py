@@ -18,9 +18,8 @@ from expbench.report.wording import (
     describe_job,
     describe_place,
     describe_verification,
-    label,
 )
-from expbench.results.collection import varying_keys
+from expbench.results.collection import label, varying_keys
 from expbench.results.directory import RunDirectory
 from expbench.results.samples import LIVE_PREFIX, Launch
 from expbench.results.schema import Result

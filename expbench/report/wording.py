@@ -1,18 +1,12 @@
 """Jobs as short pieces of text."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from expbench.report.units import counted
-from expbench.results.collection import setting
 from expbench.results.directory import RunDirectory
 from expbench.results.schema import Result
 
 VERDICTS = {True: "passed", False: "failed", None: "lossy"}
-
-
-def label(result: Result, keys: Sequence[str]) -> str:
-    return " ".join(f"{key}={setting(result, key)}" for key in keys)
 
 
 def describe_place(result: Result) -> str:

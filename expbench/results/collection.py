@@ -57,6 +57,10 @@ def setting(result: Result, key: str) -> str:
     return spell(value)
 
 
+def label(result: Result, keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={setting(result, key)}" for key in keys)
+
+
 def varying_keys(results: Sequence[Result]) -> list[str]:
     keys = dict.fromkeys(key for result in results for key in result.overrides)
     return [key for key in keys if len({setting(result, key) for result in results}) > 1]

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from expbench.analysis.trace.calls import Call, gloo_calls, kernel_calls
-from expbench.analysis.trace.files import DistributedInfo, Event, NoTrace, TraceFile, decode
+from expbench.analysis.trace.files import DistributedInfo, Event, TraceFile, decode
 from expbench.analysis.trace.kinds import Kind, kind_of
 from expbench.analysis.trace.spans import Interval, Spans
+from expbench.config.errors import ConfigError
 from expbench.results.diagnosis import Operator
 
 _TOP_OPERATORS = 10
@@ -58,10 +59,10 @@ class Activity:
 def read_activity(file: Path) -> Activity:
     trace = decode(file, TraceFile)
     if trace.merged_ranks is not None:
-        raise NoTrace(f"{file} is a merged trace, for viewing: analyze the traces/ beside it.")
+        raise ConfigError(f"{file} is a merged trace, for viewing: analyze the traces/ beside it.")
     events = _by_kind(trace.traceEvents or ())
     if not any(events[kind] for kind in (Kind.KERNEL, Kind.COMM_KERNEL, Kind.OPERATOR, Kind.GLOO)):
-        raise NoTrace(f"{file} is not a PyTorch profiler trace: it has no operator or kernel.")
+        raise ConfigError(f"{file} is not a PyTorch profiler trace: it has no operator or kernel.")
     info = trace.distributedInfo or DistributedInfo()
     size, ranges = _only_group_size(info), events[Kind.RANGE]
     calls = list(gloo_calls(events[Kind.GLOO], ranges, size))

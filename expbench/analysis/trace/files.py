@@ -19,10 +19,6 @@ _JSON_START = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?[\s\0]*[\[{]")
 Trace = TypeVar("Trace")
 
 
-class NoTrace(ConfigError):
-    """A file that never was a trace, as against a damaged one."""
-
-
 class Event(msgspec.Struct, gc=False):
     """What is not named here is skipped unread, which is where the speed comes from."""
 
@@ -89,7 +85,7 @@ def decode(file: Path, kind: type[Trace]) -> Trace:
     try:
         return msgspec.json.decode(data, type=kind, strict=False)
     except msgspec.ValidationError as error:
-        raise NoTrace(f"{file} is not a PyTorch profiler trace: {error}.") from None
+        raise ConfigError(f"{file} is not a PyTorch profiler trace: {error}.") from None
     except (msgspec.DecodeError, RecursionError) as error:
         raise ConfigError(f"{file} is cut short or damaged ({error}): record it again.") from None
 
@@ -104,7 +100,7 @@ def _content(file: Path) -> bytes | bytearray:
             stream = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
             while chunk := stream.read(_CHUNK_BYTES):
                 if not data and not _JSON_START.match(chunk):
-                    raise NoTrace(f"{file} is not a PyTorch profiler trace: it holds no JSON.")
+                    raise ConfigError(f"{file} is not a PyTorch profiler trace: it holds no JSON.")
                 if len(data) + len(chunk) > MAX_BYTES:
                     raise too_large
                 data += chunk
