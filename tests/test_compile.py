@@ -19,7 +19,7 @@ def test_inductor_trains_like_eager_and_each_job_starts_cold(bench):
 def test_inductors_headers_go_to_the_jobs_own_cache(tmp_path, monkeypatch):
     from torch._inductor import codecache
 
-    from expbench.engine import internals
+    from expbench.engine.internals import compiler as internals
 
     for name in ("_HEADER_DIR", "_HEADER_LOCK_DIR"):
         monkeypatch.setattr(codecache, name, "")  # fails if torch has renamed it

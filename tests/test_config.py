@@ -79,6 +79,7 @@ def test_a_bad_value_names_its_key_and_the_mend(resolved, overrides, key, mend):
         ("model.args.heads=7", "multiple"),
         ("model.args.width=120", "multiple of 16"),
         ("device=cpu train.attention=cudnn", "flash or math"),
+        ("train.attention=flash", "train.precision=bf16"),
     ],
 )
 def test_good_values_that_cannot_go_together(resolved, overrides, mend):

@@ -52,6 +52,34 @@ def test_the_wall_clock_waits_for_the_device(job_of):
     assert result.model.flops_per_step / (result.step_ms.median / 1000) < 200e12
 
 
+def test_tf32_is_the_jobs_to_set(bench):
+    sizes = ["model.args.width=1024", "world_size=1", "train.global_batch_size=16"]
+    (cpu,) = bench(*custom("mlp"), *sizes)
+    exact, rounded = bench(GPU, *custom("mlp"), *sizes, "train.tf32=false,true")
+    assert exact.launches[0].losses[0] == pytest.approx(cpu.launches[0].losses[0], abs=1e-6)
+    assert (exact.model.compute_dtype, rounded.model.compute_dtype) == ("fp32", "tf32")
+    (meddler,) = bench(GPU, *custom("meddler", file="probes"), "world_size=1")
+    assert warnings_with(meddler, "set train.tf32 instead")
+
+
+def test_every_attention_kernel_runs_or_is_refused_with_a_mend(bench):
+    kernels = "train.attention=math,flash,efficient,cudnn"
+    for result in bench(GPU, "world_size=1", kernels, "train.precision=fp32,bf16"):
+        assert result.status == "ok" or "train.attention=" in result.error.message
+
+
+def test_inputs_in_containers_reach_the_device(job_of):
+    assert None not in job_of(GPU, *custom("containers")).launches[0].losses
+
+
+def test_cuda_graphs_have_a_peak_but_no_timeline(job_of):
+    result = job_of(GPU, "world_size=1", "compiler=cudagraphs", "profiler=memory", "train.warmup=4")
+    if result.config["device"] != "cuda":
+        pytest.skip("needs CUDA")
+    assert result.memory.peak_bytes > 16 * result.model.parameters
+    assert result.memory.peak_by_category is None and warnings_with(result, "no memory timeline")
+
+
 def test_running_out_of_device_memory_is_oom(bench):
     (result,) = bench(GPU, "train.batch_size=4096", "train.seq_len=16384")
     assert result.status == "oom"

@@ -12,7 +12,7 @@ from factories import plain
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from expbench.config.machine import cpus_by_core, physical_cores
-from expbench.engine.internals import Allocation
+from expbench.engine.internals.allocator import Allocation
 from expbench.engine.memory import peak_bytes, replay
 
 pytestmark = pytest.mark.quiet
@@ -58,6 +58,15 @@ def test_ranks_get_their_share_of_the_cores(bench, monkeypatch):
         share = max(1, physical_cores() // ranks)
         assert observations(bench.directory / result.name)[0]["threads"] == share
         assert result.environment.threads == share
+
+
+def test_a_models_code_cannot_change_the_threads_or_precision_that_are_recorded(bench):
+    settings = ["cluster.threads_per_rank=1", "model.args.switch=old,new"]
+    for result in bench(*custom("meddler", file="probes"), *settings):
+        seen = observations(bench.directory / result.name)[-1]
+        assert (seen["threads"], seen["matmul_precision"]) == (1, "highest")
+        assert warnings_with(result, "set cluster.threads_per_rank instead")
+        assert warnings_with(result, "set train.tf32 instead")
 
 
 def test_launches_are_fresh_processes_taken_in_rounds(bench):
@@ -175,11 +184,19 @@ def test_cpu_tuning_is_applied_recorded_and_can_be_turned_off(bench):
     settings = [*custom("observer", file="probes"), f"world_size={cores}"]
     if not 1 < cores <= 16 or cores != physical_cores():
         pytest.skip("needs 2 to 16 whole cores")
-    seen = {}
+    seen, names = {}, ("pin_cores", "keep_memory", "polite_threads")
     for is_on in ("true", "false"):
-        (result,) = bench(*settings, f"cluster.pin_cores={is_on}", f"cluster.keep_memory={is_on}")
+        (result,) = bench(*settings, *(f"cluster.{name}={is_on}" for name in names))
         assert result.environment.cores == cores <= result.environment.nodes[0].cpus
         seen[tuple(result.environment.tuning)] = observations(bench.directory)[-1]
-    tuned, plain = seen["pin_cores", "keep_memory"], seen[()]
+    tuned, plain = seen[names], seen[()]
     assert tuned["cpus"] == cpus_by_core()[0] != plain["cpus"]
     assert tuned["page_faults"] * 10 < plain["page_faults"]
+    assert (tuned["policies"], plain["policies"]) == ([os.SCHED_BATCH], [os.SCHED_OTHER])
+
+
+def test_every_process_group_has_the_timeout_of_the_stage_that_the_launch_is_in(bench, job_of):
+    limits = ["cluster.startup_timeout_s=70", "cluster.step_timeout_s=20"]
+    job_of(*custom("observer", file="probes"), *limits)
+    seen = [step["timeout_s"] for step in observations(bench.directory)]
+    assert seen[:6] == [100, 100, 50, 50, 50, 100]  # each with the runner's head start

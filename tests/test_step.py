@@ -62,9 +62,22 @@ def test_optimizers(bench, name):
 def test_every_form_of_input_and_output_gives_the_same_loss(bench):
     model, inputs = plain.tuple_to_scalar(8)
     expected = plain_losses(model, inputs, torch.optim.SGD(model.parameters(), 0.5))
-    forms = custom("tuple_to_scalar", "dict_to_named_loss", "tuple_to_tensors")
+    forms = custom("tuple_to_scalar", "dict_to_named_loss", "tuple_to_tensors", "containers")
     for result in bench(*forms, "train.global_batch_size=8", "train.optimizer=sgd", "train.lr=0.5"):
         assert losses_of(result) == pytest.approx(expected, abs=1e-5)
+
+
+def test_tensors_in_dataclasses_and_other_dicts_are_shared_out_too(bench, job_of):
+    result = job_of(*custom("containers"), "train.global_batch_size=8", "train.microbatches=2")
+    lines = (bench.directory / "logs/rank1.log").read_text().splitlines()
+    assert {line for line in lines if line.startswith("rows")} == {"rows 2 2"}
+    assert result.model.input_shapes == [[2, 32], [2, 32]]
+
+
+def test_rows_that_cannot_be_shared_out_are_refused(bench):
+    results = bench(*custom("hides_rows_in_an_object", "hides_rows_in_an_array", file="faulty"))
+    for result, kind in zip(results, ("SimpleNamespace", "ndarray"), strict=True):
+        assert result.status == "failed" and f"a {kind}, which cannot" in result.error.message
 
 
 def test_a_mode_stops_the_step_early(bench):

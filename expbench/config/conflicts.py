@@ -114,6 +114,13 @@ def _model(job: Job) -> Iterator[str]:
     if not job.model.is_built_in:
         return
 
+    gathers_half = job.parallelism.shards_parameters and job.parallelism.param_dtype in _HALVES
+    is_fp32 = train.precision == "fp32" and not gathers_half
+    if train.attention in ("flash", "cudnn") and job.device == "cuda" and is_fp32:
+        yield (
+            f"train.attention={train.attention} has no CUDA kernel for fp32: "
+            "use train.precision=bf16, or train.attention=efficient."
+        )
     for name in _ATTENTION_DROPOUT:
         if train.attention == "flash" and job.device == "cpu" and args.get(name):
             yield (
@@ -157,6 +164,7 @@ def _collectives(job: Job) -> Iterator[str]:
         yield "send_recv needs two ranks: use world_size=2, or other collectives.ops."
 
 
+_HALVES = ("bf16", "fp16")
 # Arguments that mean the same in every built-in model that has them.
 _ATTENTION_DROPOUT = ("attention_probs_dropout_prob", "attn_pdrop", "dropout_rate")
 _POSITIONS = ("max_position_embeddings", "n_positions")

@@ -74,7 +74,8 @@ def _cluster(job: Job) -> Rules:
     if job.device == "cpu":
         yield "cluster", "gpu_type", "on CPU: set cluster.gpus_per_node"
     else:
-        yield "cluster", "pin_cores keep_memory", "on an accelerator: it is for CPU ranks"
+        names = "pin_cores keep_memory polite_threads"
+        yield "cluster", names, "on an accelerator: it is for CPU ranks"
 
 
 def _model(job: Job) -> Rules:

@@ -155,6 +155,7 @@ class Cluster:
     threads_per_rank: Annotated[int | None, Whole(1, 4096)] = None
     pin_cores: bool = True
     keep_memory: bool = True
+    polite_threads: bool = True
     start_method: Annotated[str, OneOf("auto", "spawn")] = "auto"
     startup_timeout_s: Seconds = 1800.0
     step_timeout_s: Seconds = 300.0

@@ -23,10 +23,22 @@ from expbench.parallel.fsdp import mixed_dtypes
 from expbench.parallel.mesh import Mesh
 from expbench.results.schema import PipelinePlan
 
+_UNDONE = "The model's code changes torch's {}. That was undone: set {} instead."
+
 
 def build_workload(job: Job) -> Workload:
     seed_all(job.train.seed)  # every rank builds the same weights
+    precision.set_tf32(job)
+    threads, switches = torch.get_num_threads(), precision.tf32_switches(job)
     workload: Workload = load_reference(job.model.builder)(job)
+    # Training scripts often set these as they are imported, and results would then name others.
+    if torch.get_num_threads() != threads:
+        torch.set_num_threads(threads)
+        workload.caveats.append(_UNDONE.format("thread count", "cluster.threads_per_rank"))
+    if precision.tf32_switches(job) != switches:
+        workload.caveats.append(_UNDONE.format("precision of fp32 products", "train.tf32"))
+    precision.set_tf32(job)
+
     if not any(parameter.requires_grad for parameter in workload.module.parameters()):
         raise WorkloadError("The model has no parameter that requires a gradient: nothing trains.")
     if dtype := precision.storage_dtype(job):
@@ -40,10 +52,8 @@ def build_step(
     workload: Workload, job: Job, mesh: Mesh, compilation: Compilation, plan: PipelinePlan | None
 ) -> tuple[TrainStep, list[str]]:
     """The step, and warnings about settings that this workload leaves without effect."""
-    blocks, batches = (
-        block_names(workload),
-        placed_batches(workload, job, mesh.replica, mesh.device),
-    )
+    blocks = block_names(workload)
+    batches = placed_batches(workload, job, mesh.replica, mesh.device)
     if job.parallelism.shards_parameters and (dtype := mixed_dtypes(job.parallelism)[0]):
         batches = [Batch(precision.place(x, mesh.device, dtype), y) for x, y in batches]
     if isinstance(workload.loss, nn.Module):

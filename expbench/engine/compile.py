@@ -8,7 +8,7 @@ from torch import fx, nn
 
 from expbench.config.references import load_reference
 from expbench.config.schema import Job
-from expbench.engine import internals
+from expbench.engine.internals import compiler as internals
 from expbench.results.samples import CompileRecord
 
 

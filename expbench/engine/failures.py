@@ -41,6 +41,11 @@ def describe_exception(error: BaseException, rank: int) -> Failure:
             "Some parameters got no gradient, which DDP does not expect: "
             "use parallelism.find_unused_parameters=true."
         )
+    if "No available kernel" in text:
+        message = (
+            "The kernel that train.attention names cannot take this model's attention, and the "
+            "rank's log says why: try train.precision=bf16, or train.attention=auto."
+        )
     if is_disk_full(error):
         message += "\n  The disk is full: free some space, then run `expbench resume`."
     return Failure(status, Error(rank, message + _MENDS.get(status, "")), at, _is_echo(text))

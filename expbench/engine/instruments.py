@@ -11,7 +11,7 @@ from expbench.config.schema import Job
 from expbench.engine import memory, profiler
 from expbench.engine.flops import count_flops
 from expbench.engine.graph import describe_graph, write_graph
-from expbench.engine.internals import record_cuda_history, write_cuda_snapshot
+from expbench.engine.internals.allocator import record_cuda_history, write_cuda_snapshot
 from expbench.engine.pulse import Pulse
 from expbench.engine.skeleton import Skeleton
 from expbench.engine.step import TrainStep
@@ -24,25 +24,38 @@ def examine_steps(
     step: TrainStep, device: torch.device, directory: RunDirectory, pulse: Pulse, record: RankRecord
 ) -> None:
     """Every rank runs the same further steps, whether or not it is one that is profiled."""
-    job, rank = step.job, dist.get_rank()
+    job = step.job
     if job.profiler.trace:  # first, so that its steps are most like the timed ones
         profiler.record_trace(step, device, directory, pulse)
     if job.profiler.nsys:
         record.warnings += profiler.mark_for_nsys(step, device, pulse)
     if job.profiler.memory or device.type == "cpu":
         pulse.beat()
-        with cuda_history(job):
-            timeline = memory.memory_timeline(step, device)
-            if _takes_snapshots(job):
-                write_cuda_snapshot(directory.snapshot_file(rank))
-        if device.type == "cpu":
-            record.memory.peak_bytes = memory.peak_bytes(timeline)
-        if job.profiler.memory and rank in job.profiled_ranks:
-            record.memory.timeline = timeline
-    if job.ranks > 1:
+        _examine_memory(step, device, directory, record)
+    # A CUDA graph replays the collectives of tensor parallelism unseen.
+    if job.ranks > 1 and not (job.compiler.uses_cuda_graphs and job.tensor_ranks > 1):
         pulse.beat()
         with _at_worst_a_warning("The bytes that a step should send are unknown", record):
             record.traffic.sent_to = bytes_sent_in_a_step(step)
+
+
+def _examine_memory(
+    step: TrainStep, device: torch.device, directory: RunDirectory, record: RankRecord
+) -> None:
+    job = step.job
+    with cuda_history(job):
+        timeline = memory.memory_timeline(step, device)
+        if _takes_snapshots(job):
+            write_cuda_snapshot(directory.snapshot_file(record.rank))
+    if device.type == "cpu":
+        record.memory.peak_bytes = memory.peak_bytes(timeline)
+    if job.compiler.uses_cuda_graphs:
+        record.warnings.append(
+            "There is no memory timeline, since a CUDA graph's replay allocates nothing. "
+            "Read the snapshot, or profile without CUDA graphs."
+        )
+    elif job.profiler.memory and record.rank in job.profiled_ranks:
+        record.memory.timeline = timeline
 
 
 def examine_model(

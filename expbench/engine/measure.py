@@ -3,8 +3,6 @@
 import math
 import os
 import time
-from contextlib import suppress
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -19,16 +17,17 @@ from expbench.engine.instruments import (
     examine_steps,
     snapshot_if_out_of_memory,
 )
+from expbench.engine.internals.groups import set_collective_timeout
 from expbench.engine.pulse import Pulse
 from expbench.engine.skeleton import Skeleton
 from expbench.engine.step import TrainStep
-from expbench.engine.traffic import interface_counters
+from expbench.engine.traffic import interface_counters, observed_traffic
 from expbench.models.nested import tensors_in
 from expbench.models.workload import Workload
 from expbench.parallel.ddp import bucket_bytes
-from expbench.parallel.mesh import Mesh, build_mesh
+from expbench.parallel.mesh import build_mesh
 from expbench.results.directory import RunDirectory
-from expbench.results.samples import LaunchRequest, MemoryRecord, RankRecord, TrafficRecord
+from expbench.results.samples import LaunchRequest, RankRecord
 from expbench.results.schema import ModelFacts
 
 
@@ -36,7 +35,6 @@ def measure(
     job: Job, request: LaunchRequest, directory: RunDirectory, device: torch.device, pulse: Pulse
 ) -> RankRecord:
     mesh, compilation = build_mesh(job, device), Compilation(job)
-    precision.set_tf32(job)
     with snapshot_if_out_of_memory(job, directory), precision.attention_backend(job):
         with cuda_history(job):
             workload = build_workload(job)
@@ -51,7 +49,7 @@ def measure(
             warm = loop.warm_up(step, device, pulse)
         compilation.end_warm_up()
 
-        record = _time(step, mesh, pulse, warm, request.steps)
+        record = _time(step, device, pulse, warm, request.steps)
         record.model, record.compile = facts, compilation.record()
         record.memory.after_build_bytes = after_build_bytes
         record.traffic.gradient_bytes = gradient_bytes
@@ -77,38 +75,26 @@ def _gradient_bytes(workload: Workload, job: Job) -> int | None:
 
 
 def _time(
-    step: TrainStep, mesh: Mesh, pulse: Pulse, warm: list[loop.Sample], steps: int | None
+    step: TrainStep, device: torch.device, pulse: Pulse, warm: list[loop.Sample], steps: int | None
 ) -> RankRecord:
-    job, device = step.job, mesh.device
-    on_accelerator = device.type != "cpu"
-    log_every = job.train.log_every
+    log_every, pipeline = step.job.train.log_every, step.model.pipeline
     if log_every is None:
         log_every = loop.choose_log_interval(warm, steps, device)
     # Autotuning inflates warm-up's peak; but a CUDA graph allocates only as it is recorded.
-    if on_accelerator and not job.compiler.uses_cuda_graphs:
+    if device.type != "cpu" and not step.job.compiler.uses_cuda_graphs:
         torch.accelerator.reset_peak_memory_stats(device)
 
-    pipeline = step.model.pipeline
-    groups = mesh.groups() + (pipeline.ties.groups() if pipeline else [])
     dist.barrier()
-    if warm:  # otherwise the first timed step still has to start up and compile
-        _set_timeout(groups, pulse.collective_timeout_s(is_in_step=True))
+    # With no warm-up, the first timed step still has to start up and compile.
+    set_collective_timeout(pulse.collective_timeout_s(is_in_step=bool(warm)))
     started_at, before = time.time(), interface_counters()
     timed = loop.timed_steps(step, device, pulse, steps, log_every)
     dist.barrier()  # all that was sent has then arrived
-    traffic = TrafficRecord()
-    if before and (after := interface_counters()):
-        traffic.interface_tx, traffic.interface_rx = (
-            (end - start) / len(timed) for start, end in zip(before, after, strict=True)
-        )
+    traffic = observed_traffic(before, len(timed))
     pulse.beat()
-    _set_timeout(groups, pulse.collective_timeout_s())
+    set_collective_timeout(pulse.collective_timeout_s())
     dist.barrier()  # and nothing more was, before every rank had read its counters
 
-    usage = MemoryRecord(memory.peak_rss_bytes())
-    if on_accelerator:
-        usage.peak_bytes = torch.accelerator.max_memory_allocated(device)
-        usage.reserved_bytes = torch.accelerator.max_memory_reserved(device)
     times = [sample.time for sample in timed]
     losses = [sample.loss for sample in (*warm, *timed) if sample.loss is not None]
     return RankRecord(
@@ -121,14 +107,8 @@ def _time(
         losses=[loss if math.isfinite(loss) else None for loss in losses],
         log_every=log_every,
         skipped_updates=sum(sample.update_skipped for sample in timed),
-        memory=usage,
+        memory=memory.usage_so_far(device),
         traffic=traffic,
         bucket_bytes=bucket_bytes(step.model.module),
         pipeline=pipeline.plan if pipeline else None,
     )
-
-
-def _set_timeout(groups: list[dist.ProcessGroup], seconds: float) -> None:
-    for group in groups:
-        with suppress(RuntimeError):  # XCCL cannot change its timeout
-            group.set_timeout(timedelta(seconds=seconds))

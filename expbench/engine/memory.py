@@ -13,12 +13,13 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch.profiler import record_function
 
-from expbench.engine.internals import Allocation, allocations
+from expbench.engine.internals.allocator import Allocation, allocations
 from expbench.engine.optimizer import optimizer_state
 from expbench.engine.step import TrainStep
 from expbench.models.nested import tensors_in
 from expbench.parallel.ddp import bucket_bytes
 from expbench.parallel.parameters import local_part
+from expbench.results.samples import MemoryRecord
 from expbench.results.schema import MemoryTimeline
 
 CATEGORIES = ("parameters", "optimizer_state", "other", "gradients", "activations", "temporary")
@@ -31,6 +32,14 @@ def peak_rss_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def usage_so_far(device: torch.device) -> MemoryRecord:
+    usage = MemoryRecord(peak_rss_bytes())
+    if device.type != "cpu":  # with its caching turned off, the allocator counts nothing
+        usage.peak_bytes = torch.accelerator.max_memory_allocated(device) or None
+        usage.reserved_bytes = torch.accelerator.max_memory_reserved(device) or None
+    return usage
+
+
 def current_memory(device: torch.device) -> tuple[str, float]:
     """A figure that is free to read, and its name."""
     if device.type == "cpu":
@@ -38,10 +47,10 @@ def current_memory(device: torch.device) -> tuple[str, float]:
     return "peak", torch.accelerator.max_memory_allocated(device)
 
 
-def held_bytes(step: TrainStep, device: torch.device) -> int:
+def held_bytes(step: TrainStep, device: torch.device) -> int | None:
     if device.type == "cpu":
         return sum(resident_bytes(step, device).values())
-    return torch.accelerator.memory_allocated(device)
+    return torch.accelerator.memory_allocated(device) or None
 
 
 def resident_bytes(step: TrainStep, device: torch.device) -> dict[str, int]:

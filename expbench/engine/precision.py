@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from expbench.config.schema import Job
-from expbench.engine.internals import AgreeingScaler
+from expbench.engine.internals.scaler import AgreeingScaler
 from expbench.models.nested import map_tensors
 from expbench.parallel.dtypes import DTYPES
 
@@ -71,11 +71,22 @@ def place(nested: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
 
 def set_tf32(job: Job) -> None:
     """Convolutions too, where torch's default is on: otherwise fp32 would not mean fp32."""
+    is_on = job.train.tf32 and job.device != "cpu"
+    # torch has an old and a new set of switches. This order brings both to agree from any state.
+    torch.backends.fp32_precision = "none"  # type: ignore[attr-defined]
+    torch.set_float32_matmul_precision("high" if is_on else "highest")
+    torch.backends.cudnn.allow_tf32 = is_on
+    if job.device == "xpu":
+        torch.backends.mkldnn.allow_tf32 = is_on  # type: ignore[assignment]
+
+
+def tf32_switches(job: Job) -> list[bool]:
+    """Whether matrix products and convolutions of fp32 may round on the job's device."""
+    backends: Any = torch.backends
+    switches = [backends, backends.mkldnn.matmul]
     if job.device == "cuda":
-        torch.backends.cuda.matmul.allow_tf32 = job.train.tf32
-        torch.backends.cudnn.allow_tf32 = job.train.tf32
-    elif job.device == "xpu":
-        torch.backends.mkldnn.allow_tf32 = job.train.tf32  # type: ignore[assignment]
+        switches = [backends, backends.cuda.matmul, backends.cudnn.conv]
+    return [switch.fp32_precision in ("tf32", "bf16") for switch in switches]
 
 
 def attention_backend(job: Job) -> AbstractContextManager[Any]:

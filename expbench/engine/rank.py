@@ -83,7 +83,7 @@ def _run(seat: Seat) -> None:
     # Imported here so that a spawned rank logs a broken installation like any other failure.
     from expbench.engine.collectives import measure_collectives
     from expbench.engine.environment import describe_environment, describe_node
-    from expbench.engine.internals import use_compile_cache
+    from expbench.engine.internals.compiler import use_compile_cache
     from expbench.engine.measure import measure
     from expbench.engine.verify import verify
 
@@ -111,6 +111,8 @@ def _run(seat: Seat) -> None:
 def _join(job: Job, seat: Seat) -> "torch.device":
     import torch
     import torch.distributed as dist
+
+    from expbench.engine.internals.groups import set_collective_timeout
 
     start, (host, port) = seat.start, seat.start.store
     variables = {"GLOO_SOCKET_IFNAME": start.interface}
@@ -153,6 +155,7 @@ def _join(job: Job, seat: Seat) -> "torch.device":
         timeout=timeout,
         device_id=None if device.type == "cpu" else device,
     )
+    set_collective_timeout(timeout.total_seconds())
     return device
 
 

@@ -7,15 +7,24 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
-from expbench.engine.internals import CollectiveSpy
+from expbench.engine.internals.groups import CollectiveSpy
 from expbench.engine.step import TrainStep
 from expbench.models.nested import tensors_in
+from expbench.results.samples import TrafficRecord
 
 
 def interface_counters() -> tuple[int, int] | None:
     """Bytes sent and received so far on the interface that the ranks use."""
     counters = psutil.net_io_counters(pernic=True).get(os.environ["GLOO_SOCKET_IFNAME"])
     return (counters.bytes_sent, counters.bytes_recv) if counters else None
+
+
+def observed_traffic(before: tuple[int, int] | None, steps: int) -> TrafficRecord:
+    """For each step since the counters were read."""
+    if before is None or (after := interface_counters()) is None:
+        return TrafficRecord()
+    sent, received = ((end - start) / steps for start, end in zip(before, after, strict=True))
+    return TrafficRecord(interface_tx=sent, interface_rx=received)
 
 
 def bytes_sent_in_a_step(step: TrainStep) -> dict[int, float]:

@@ -13,12 +13,14 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # glibc's malloc.h
 
 def tune(job: Job, start: Start, rank: int) -> list[str]:
     """Returns the settings that could be applied here."""
-    applied = []
-    if job.device == "cpu" and job.cluster.pin_cores and _pin_cores(start, rank):
-        applied.append("pin_cores")
-    if job.device == "cpu" and job.cluster.keep_memory and _keep_memory():
-        applied.append("keep_memory")
-    return applied
+    if job.device != "cpu":
+        return []
+    applied = {
+        "pin_cores": job.cluster.pin_cores and _pin_cores(start, rank),
+        "keep_memory": job.cluster.keep_memory and _keep_memory(),
+        "polite_threads": job.cluster.polite_threads and _polite_threads(),
+    }
+    return [name for name, is_applied in applied.items() if is_applied]
 
 
 def _pin_cores(start: Start, rank: int) -> bool:
@@ -45,3 +47,18 @@ def _keep_memory() -> bool:
         return False
     mallopt = ctypes.CDLL(None).mallopt
     return bool(mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1))
+
+
+def _polite_threads() -> bool:
+    """Under SCHED_BATCH a thread that wakes does not preempt the one that is running.
+
+    gloo's network thread otherwise preempts the holder of a connection's lock, and then spins on
+    that lock for the rest of its time slice.
+    """
+    if not hasattr(os, "SCHED_BATCH") or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        return False
+    try:
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    except OSError:  # some sandboxes forbid it
+        return False
+    return True

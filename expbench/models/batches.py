@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from expbench.config.schema import Job
-from expbench.models.nested import map_tensors, tensors_in
+from expbench.models.nested import leaves_of, map_tensors, tensors_in
 from expbench.models.workload import Workload, WorkloadError
 
 
@@ -48,10 +49,10 @@ def rank_microbatches(workload: Workload, job: Job, replica: int) -> list[Batch]
             f"A batch of {rows} was asked for, but no input has that size on dim 0 (shapes: "
             f"{shapes}), so throughput would be wrong. Build the inputs from the size passed in."
         )
-    first, size = (
-        replica * job.batch_size if shared else 0,
-        job.batch_size // job.microbatches,
-    )
+    first = replica * job.batch_size if shared else 0
+    size = job.batch_size // job.microbatches
+    if size < rows:
+        _refuse_hidden_rows(batch, rows)
     starts = range(first, first + job.batch_size, size)
     return [_rows(batch, rows, slice(start, start + size)) for start in starts]
 
@@ -71,5 +72,16 @@ def _rows(batch: Batch, rows: int, wanted: slice) -> Batch:
     return map_tensors(cut, batch)
 
 
-def _has_rows(tensor: Tensor, rows: int) -> bool:
-    return tensor.ndim > 0 and len(tensor) == rows
+def _refuse_hidden_rows(batch: Batch, rows: int) -> None:
+    """They would reach the model whole, which would then do more work than is counted."""
+    for leaf in leaves_of(batch):
+        held = [leaf, *tensors_in(getattr(leaf, "__dict__", ()))]
+        if not isinstance(leaf, Tensor) and any(_has_rows(array, rows) for array in held):
+            raise WorkloadError(
+                f"The batch holds a {type(leaf).__name__}, which cannot be cut into ranks' shares "
+                "or microbatches: pass tensors, in tuples, dicts or dataclasses."
+            )
+
+
+def _has_rows(array: Any, rows: int) -> bool:
+    return isinstance(array, Tensor | np.ndarray) and array.shape[:1] == (rows,)

@@ -22,10 +22,6 @@ class Mesh:
         """Which slice of the global batch is this rank's."""
         return self.data.mesh.flatten().tolist().index(dist.get_rank())
 
-    def groups(self) -> list[dist.ProcessGroup]:
-        assert dist.group.WORLD is not None
-        return [dist.group.WORLD, *self.whole.get_all_groups()]
-
 
 def build_mesh(job: Job, device: torch.device) -> Mesh:
     replicate = job.parallelism.replicate if job.parallelism.data == "fsdp" else 1

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import torch
 from probes import calling
@@ -91,6 +92,16 @@ def takes_no_batch_size():
 
 def ignores_batch_size(batch_size):
     return nn.Linear(4, 4), torch.randn(3, 4)
+
+
+def hides_rows_in_an_object(batch_size):
+    x = torch.randn(batch_size, 4)
+    return nn.Linear(4, 4), (x, SimpleNamespace(mask=x))
+
+
+def hides_rows_in_an_array(batch_size):
+    x = torch.randn(batch_size, 4)
+    return nn.Linear(4, 4), (x, x.numpy())
 
 
 def has_unused_parameters(batch_size):

@@ -1,5 +1,8 @@
 """Well-behaved models, written as a user would."""
 
+from collections import UserDict
+from dataclasses import dataclass
+
 import torch
 from torch import nn
 
@@ -43,6 +46,22 @@ def tuple_to_tensors(batch_size):
     return Regression(lambda errors: (errors * 0.5, [errors * 1.5, errors.long()])), _pair(
         batch_size
     )
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    x: torch.Tensor
+
+
+class Unpacking(Regression):
+    def forward(self, features, labels):
+        print("rows", len(features.x), len(labels["y"]))
+        return super().forward(features.x, labels["y"])
+
+
+def containers(batch_size):
+    x, y = _pair(batch_size)
+    return Unpacking(lambda errors: errors.mean()), (Features(x), UserDict(y=y))
 
 
 def workload(batch_size, device="cpu"):

@@ -40,13 +40,19 @@ def sleepy(batch_size, ms=20, slow_calls=0):
 
 
 def observer(batch_size):
+    backend = torch.distributed.new_group(backend="gloo")._get_backend(torch.device("cpu"))
+
     def report(call, rank):
+        threads = psutil.Process().threads()
         sockets = psutil.Process().net_connections("inet")
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         bytearray(b"x" * (48 << 20))
         facts = {
             "page_faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt - faults,
             "cpus": sorted(os.sched_getaffinity(0)),
+            "policies": sorted({os.sched_getscheduler(thread.id) for thread in threads}),
+            "timeout_s": backend.options._timeout.total_seconds(),
+            "matmul_precision": torch.get_float32_matmul_precision(),
             "gc": gc.isenabled(),
             "profiled": torch.autograd._profiler_enabled(),
             "threads": torch.get_num_threads(),
@@ -57,6 +63,15 @@ def observer(batch_size):
         print("observed", json.dumps(facts))
 
     return calling(batch_size, report)
+
+
+def meddler(batch_size, switch="old"):
+    torch.set_num_threads(3)
+    if switch == "old":
+        torch.set_float32_matmul_precision("medium")
+    else:
+        torch.backends.fp32_precision = "tf32"
+    return observer(batch_size)
 
 
 class Restless(nn.Module):

@@ -50,9 +50,8 @@ class Ties:
                 self._ties.append(_Tie(list(held), groups.get(places), is_first))
         for tie in self._ties:
             first, *others = map(local_part, tie.here)
-            if (
-                tie.group
-            ):  # an initialisation that skips meta tensors draws differently on each rank
+            # An initialisation that skips meta tensors draws differently on each rank.
+            if tie.group:
                 dist.broadcast(first, group=tie.group, group_src=0)
             for other in others:
                 other.copy_(first)
@@ -76,6 +75,3 @@ class Ties:
     def copies(self) -> set[nn.Parameter]:
         """All but one holder of each tied weight: what a norm over the model must leave out."""
         return {copy for tie in self._ties for copy in tie.here[tie.is_first_rank :]}
-
-    def groups(self) -> list[dist.ProcessGroup]:
-        return [tie.group for tie in self._ties if tie.group]
