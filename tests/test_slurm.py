@@ -59,15 +59,20 @@ def test_inside_salloc_nothing_is_submitted(slurm):
     assert "submitted" not in output and "cluster.qos has no effect" in output
 
 
-def test_each_nodes_runner_sees_all_the_gpus_that_the_job_asked_for(slurm, tmp_path):
+@pytest.mark.parametrize(
+    ("salloc", "second"),
+    [("", "0,1"), ("-n4 --gpus-per-task=1", "0,1"), ("--gres=gpu:2", "0,1"), ("--gpus=3", "0")],
+)
+def test_each_nodes_runner_sees_all_of_its_gpus(slurm, tmp_path, salloc, second):
     spy = tmp_path / "python"
     note = f"echo $(hostname) $CUDA_VISIBLE_DEVICES >>{tmp_path}/seen"
     spy.write_text(f'#!/bin/sh\n{note}\nexec {sys.executable} "$@"')
     spy.chmod(0o755)
     settings = ["cluster=slurm", "cluster.gpus_per_node=2", "world_size=4", "device=auto"]
     settings += [f"cluster.python={spy}", "+env.CUDA_VISIBLE_DEVICES=''"]
-    assert "shows 0 cuda GPUs" in slurm.run(*in_out(*settings), expecting=1)
-    assert sorted((tmp_path / "seen").read_text().splitlines()) == ["node1 0,1", "node2 0,1"]
+    through = ["salloc", "-N2", *salloc.split()] if salloc else []
+    assert "shows 0 cuda GPUs" in slurm.run(*in_out(*settings), through=through, expecting=1)
+    assert sorted((tmp_path / "seen").read_text().splitlines()) == ["node1 0,1", f"node2 {second}"]
 
 
 def test_a_refusal_is_passed_on_in_sbatchs_words(slurm):

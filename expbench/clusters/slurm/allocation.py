@@ -8,7 +8,7 @@ from functools import cache
 
 from expbench.clusters.hosts import option_words
 from expbench.clusters.remote import RemoteCluster
-from expbench.clusters.slurm.commands import hostnames
+from expbench.clusters.slurm.commands import gpus_by_node, hostnames
 from expbench.clusters.team import Tick
 from expbench.config.hosts import Host
 from expbench.config.keys import updated
@@ -20,7 +20,8 @@ _CPUS_PER_GPU_RANK = 4  # with one, Python and NCCL's threads would take turns
 _SIGNAL_PATIENCE_S = 3
 # The allocation's totals, which srun would take for the size of each one-node step.
 _TOTALS = re.compile(
-    r"SLURM_(NTASKS|NPROCS|GPUS$|(SPANK_)?CPU_BIND|CPUS_PER_|TRES_PER_TASK)|SRUN_CPUS"
+    r"SLURM_(NTASKS|NPROCS|GPUS$|GPUS_PER_|(SPANK_)?(CPU|GPU|TRES)_BIND|CPUS_PER_|TRES_PER_TASK)"
+    r"|SRUN_CPUS"
 )
 _ONLY_WHEN_SUBMITTING = (
     "partition account qos constraint job_name time_min mem_gb gpu_type exclusive sbatch_options "
@@ -64,6 +65,9 @@ class SlurmCluster(RemoteCluster):
     def _command(self, job: Job, host: str, words: Sequence[str]) -> list[str]:
         step = ["--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "--export=ALL"]
         step += [f"--cpus-per-task={_cpus_by_node()[host]}", "--mpi=none", "--quiet"]
+        # A step would inherit the job's request, such as one GPU a task, or more than one node has.
+        if gpus := _gpus_by_node(os.environ["SLURM_JOB_ID"]).get(host):
+            step.append(f"--gpus={gpus}")
         return ["srun", *step, *option_words(job.cluster.srun_options), *words]
 
     def _advice(self, job: Job) -> str:
@@ -74,6 +78,9 @@ class SlurmCluster(RemoteCluster):
 
     def _with_project(self, job: Job) -> Job:
         return updated(job, {"cluster.project": None})  # Slurm's nodes share our files
+
+
+_gpus_by_node = cache(gpus_by_node)
 
 
 def _cpus_by_node() -> dict[str, int]:

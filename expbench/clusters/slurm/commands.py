@@ -78,6 +78,19 @@ def hostnames(node_list: str) -> list[str]:
         raise ConfigError(f"Cannot list the nodes {node_list}: {error}") from None
 
 
+def gpus_by_node(number: str) -> dict[str, int]:
+    """What a job was given, which no variable says. Empty if Slurm does not tell."""
+    try:
+        details = _run("scontrol", "show", "job", "--details", number)
+    except SlurmError:
+        return {}
+    return {
+        name: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)\(", resources)))
+        for nodes, resources in re.findall(r"(?m)^\s*Nodes=(\S+) .*GRES=(\S*)", details)
+        for name in hostnames(nodes)
+    }
+
+
 def outside_any_job() -> dict[str, str]:
     """Our variables, less those by which a job that we are in would shape a new one."""
     inherited = re.compile(r"(SLURM|SLURMD|SRUN)_") if "SLURM_JOB_ID" in os.environ else None
