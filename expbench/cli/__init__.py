@@ -8,7 +8,7 @@ from contextlib import suppress
 from difflib import get_close_matches
 from importlib import import_module
 
-from expbench.cli.status import BAD_INPUT, INTERRUPTED, JOB_FAILED, OK
+from expbench.cli.exits import BAD_INPUT, INTERRUPTED, JOB_FAILED, OK
 from expbench.config.errors import ConfigError, is_disk_full
 from expbench.sweep.signals import interrupt_on_signals
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from expbench.analysis.trace.diagnose import diagnose
-from expbench.cli.status import OK
+from expbench.cli.exits import OK
 from expbench.report.diagnosis import print_diagnosis
 from expbench.report.terminal import show_json
 from expbench.results.diagnosis import Diagnosis

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from hydra._internal.utils import get_args_parser
 
-from expbench.cli.status import INTERRUPTED, OK, exit_status
+from expbench.cli.exits import INTERRUPTED, OK, exit_status
 from expbench.config.compose import Composer
 from expbench.config.errors import ConfigError
 from expbench.config.explain import explained

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from expbench.analysis import comparison
-from expbench.cli.status import JOB_FAILED, OK
+from expbench.cli.exits import JOB_FAILED, OK
 from expbench.report.comparison import markdown, print_comparison
 from expbench.report.terminal import show_json
 from expbench.results.collection import load

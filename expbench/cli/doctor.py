@@ -3,7 +3,7 @@
 from argparse import ArgumentParser
 from collections.abc import Sequence
 
-from expbench.cli.status import exit_status
+from expbench.cli.exits import exit_status
 from expbench.config.compose import Composer
 from expbench.config.errors import ConfigError
 from expbench.report.progress import Progress

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from expbench.cli.status import INTERRUPTED, OK, exit_status
+from expbench.cli.exits import INTERRUPTED, OK, exit_status
 from expbench.report.files import write_report
 from expbench.report.progress import Progress
 from expbench.report.table import print_results, print_status

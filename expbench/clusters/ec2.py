@@ -14,6 +14,7 @@ from expbench.clusters.rental import Instance, Rental, describe_request
 from expbench.clusters.shell import boot
 from expbench.config.errors import ConfigError
 from expbench.config.hosts import Host
+from expbench.config.keys import fingerprint
 from expbench.config.nodes import ranks_by_node, with_remote_ranks
 from expbench.config.resolve import complete
 from expbench.config.schema import Job
@@ -22,8 +23,8 @@ _BOOT_PATIENCE_S = 600
 _RETRY_S = 5
 # Jobs that agree on these share their instances.
 _MACHINE = (
-    *("instance_type", "image", "region", "key_name", "user", "subnet", "security_groups"),
-    *("placement_group", "spot", "efa", "private_addresses", "self_destruct_min"),
+    "instance_type image region key_name user subnet security_groups placement_group spot efa "
+    "private_addresses self_destruct_min"
 )
 
 
@@ -94,7 +95,7 @@ class Ec2Cluster(SshCluster):
 
 
 def _machine(job: Job) -> str:
-    return repr([getattr(job.cluster, name) for name in _MACHINE])
+    return fingerprint(job.cluster, _MACHINE)
 
 
 def _needs(jobs: Sequence[Job]) -> dict[str, tuple[Job, int]]:

@@ -14,17 +14,14 @@ from expbench.clusters.shell import boot
 from expbench.clusters.team import NodeLost, Post, Tick
 from expbench.config.errors import ConfigError
 from expbench.config.hosts import Host
-from expbench.config.keys import updated
+from expbench.config.keys import fingerprint, updated
 from expbench.config.nodes import ranks_by_node, with_remote_ranks
 from expbench.config.resolve import complete
 from expbench.config.schema import Job
 from expbench.results.messages import Failure
 from expbench.results.samples import LaunchRequest
 
-_HOW_TO_START = (
-    *("name", "interface", "setup", "python", "export", "project"),
-    *("ssh_options", "mpirun_options", "srun_options"),
-)
+_HOW_TO_START = "name interface setup python export project ssh_options mpirun_options srun_options"
 
 
 class RemoteCluster(Cluster):
@@ -78,8 +75,7 @@ class RemoteCluster(Cluster):
         return relocated(job, folder) if folder else job
 
     def _fleet_key(self, job: Job) -> Hashable:
-        way = repr([getattr(job.cluster, name) for name in _HOW_TO_START])
-        return way, super()._fleet_key(job)
+        return fingerprint(job.cluster, _HOW_TO_START), super()._fleet_key(job)
 
     def _layout(self, job: Job) -> dict[str, list[int]]:
         hosts = self._hosts(job)

@@ -34,7 +34,9 @@ def setup_lines(setup: Sequence[str]) -> Iterator[str]:
 
 
 def _exports(cluster: Cluster) -> Iterator[str]:
-    for name in cluster.export if cluster.name != "slurm" else ():
+    if cluster.name == "slurm":  # srun passes on every variable
+        return
+    for name in cluster.export:
         if name not in os.environ:
             raise ConfigError(f"cluster.export names {name}, which is not set in this shell.")
         yield f"export {name}={quote(os.environ[name])}"

@@ -25,11 +25,10 @@ from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict, read_write
 from expbench.config.errors import ConfigError
 from expbench.config.explain import OTHER_LAUNCHER, explained
 from expbench.config.keys import parse_override
-from expbench.config.schema import CUSTOM_BUILDER, Job
+from expbench.config.schema import CUSTOM_BUILDER, GROUPS, Job
 from expbench.config.sources import BUILT_IN, search_path
 from expbench.config.validate import validate
 
-GROUPS = ("model", "parallelism", "compiler", "profiler", "cluster")
 MAX_JOBS = 10_000
 
 

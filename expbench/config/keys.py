@@ -45,6 +45,15 @@ def updated(settings: Settings, changes: Mapping[str, Any]) -> Settings:
     return result
 
 
+def fingerprint(settings: object, names: str) -> str:
+    """Equal for settings that agree on these fields."""
+    return repr([getattr(settings, name) for name in names.split()])
+
+
+def is_variable_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier()
+
+
 def spell(value: Any) -> str:
     """A value as one would type it in an override."""
     if isinstance(value, float) and value.is_integer():
@@ -82,9 +91,6 @@ def parse_override(override: str) -> tuple[str, str]:
 
 
 def shown_override(override: str) -> str:
-    """As it was typed, unless it holds a secret."""
-    return (
-        f"{override.partition('=')[0]}={HIDDEN}"
-        if parse_override(override)[1] == HIDDEN
-        else override
-    )
+    """With its + or ~, so that it can be typed again."""
+    key, has_value, _ = override.partition("=")
+    return key + has_value + parse_override(override)[1]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from expbench.config.errors import ConfigError, Conflict
 from expbench.config.hosts import Host, listed_hosts
-from expbench.config.keys import updated
+from expbench.config.keys import is_variable_name, updated
 from expbench.config.mesh import fewest_ranks, has_open_axis
 from expbench.config.schema import Cluster, Job
 
@@ -40,7 +40,7 @@ def checked_cluster(cluster: Cluster) -> Cluster:
             if not getattr(cluster, name):
                 raise ConfigError(f"cluster=ec2 needs cluster.{name}, such as {example}.")
     for name in cluster.export:
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        if not is_variable_name(name):
             raise ConfigError(f"cluster.export takes names, not {name}: use +env.NAME=VALUE.")
     for option in cluster.sbatch_options:
         if not (match := re.fullmatch(r"--([a-z][a-z-]*)(=.*)?", option)):

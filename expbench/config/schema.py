@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from expbench.config.limits import EveryNth, Line, ListOf, OneOf, Real, Whole
 
 CUSTOM_BUILDER = "expbench.models.custom:build"
+GROUPS = ("model", "parallelism", "compiler", "profiler", "cluster")
 
 Count = Annotated[int, Whole(1)]
 OptionalCount = Annotated[int | None, Whole(1)]

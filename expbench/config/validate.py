@@ -1,6 +1,5 @@
 """From a composed config to a Job whose every value is good taken alone."""
 
-import re
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
@@ -8,7 +7,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 import msgspec
 
 from expbench.config.errors import ConfigError, suggest
-from expbench.config.keys import flatten, spell, updated
+from expbench.config.keys import flatten, is_variable_name, spell, updated
 from expbench.config.limits import ListOf, OneOf, Real, Whole
 from expbench.config.nodes import checked_cluster
 from expbench.config.references import checked_reference
@@ -148,7 +147,7 @@ def _check_model_argument(model: Model, name: str, value: Any) -> None:
 
 def _checked_env(env: dict[str, Any]) -> dict[str, str]:
     for name, value in env.items():
-        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        if not is_variable_name(name):
             raise ConfigError(f"env.{name}: a variable's name is letters, digits and underscores.")
         if name in _RANK_VARIABLES:
             raise ConfigError(f"env.{name} is set for each rank by expbench: remove it.")

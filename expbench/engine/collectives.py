@@ -11,7 +11,7 @@ from torch import Tensor
 
 from expbench.config.schema import Job
 from expbench.engine.pulse import Pulse
-from expbench.parallel.mesh import synchronize
+from expbench.parallel.mesh import pass_on, synchronize
 from expbench.results.samples import CollectiveSample
 
 _ROUNDS = 5
@@ -50,13 +50,6 @@ def _trial(op: str, count: int, device: torch.device) -> _Trial:
     senders = torch.arange(ranks, device=device)[:, None]
     output = torch.zeros_like(mine)
 
-    def shift() -> None:
-        sends = dist.P2POp(dist.isend, mine, (me + 1) % ranks)
-        for work in dist.batch_isend_irecv(
-            [sends, dist.P2POp(dist.irecv, output, (me - 1) % ranks)]
-        ):
-            work.wait()
-
     match op:
         case "all_reduce":
             return _Trial(lambda: dist.all_reduce(mine), mine, total)
@@ -71,7 +64,7 @@ def _trial(op: str, count: int, device: torch.device) -> _Trial:
         case "all_to_all":
             received = (parts[me] + senders).flatten()
             return _Trial(lambda: dist.all_to_all_single(output, mine), output, received)
-    return _Trial(shift, output, pattern + (me - 1) % ranks)
+    return _Trial(lambda: pass_on(mine, output), output, pattern + (me - 1) % ranks)
 
 
 def _time_rounds(run: Callable[[], object], device: torch.device, pulse: Pulse) -> list[float]:

@@ -16,7 +16,7 @@ from expbench.parallel.fsdp1 import apply_fsdp1
 from expbench.parallel.materialize import materialize, materialize_parts
 from expbench.parallel.mesh import Mesh
 from expbench.parallel.model import Context, ParallelModel
-from expbench.parallel.parameters import aliases
+from expbench.parallel.parameters import first_names
 from expbench.parallel.pipeline.plan import cut_model
 from expbench.parallel.pipeline.stages import Pipeline, own_stages
 from expbench.parallel.simple_fsdp import apply_simple_fsdp
@@ -59,7 +59,7 @@ class Parallelizer:
         with autocast():
             trace, starts, plan = cut_model(workload, self.blocks, batches[0], job, mesh, earlier)
         self._split_tensors()
-        tied = aliases(workload.module)
+        tied = first_names(workload.module)
         stages = own_stages(trace, starts, job, mesh, autocast)
         for stage in stages.values():
             self._prepare(stage.graph, stage)

@@ -1,7 +1,7 @@
 """Giving a model its memory and weights, after it has been sharded if it was built on meta."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -26,7 +26,7 @@ def materialize(workload: Workload, device: torch.device, seed: int) -> None:
 def materialize_parts(
     workload: Workload,
     parts: Sequence[nn.Module],
-    aliases: Sequence[Sequence[str]],
+    first_name: Mapping[str, str],
     device: torch.device,
     seed: int,
 ) -> None:
@@ -38,7 +38,6 @@ def materialize_parts(
     empty = [_allocate(part, device) for part in parts]
     if not any(empty):
         return
-    first_name = {name: names[0] for names in aliases for name in names}
     copies: dict[str, list[Tensor]] = defaultdict(list)
     for name, tensor in chain.from_iterable(map(_named_tensors, parts)):
         copies[first_name.get(name, name)].append(tensor)

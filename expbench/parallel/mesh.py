@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from expbench.config.schema import Job
@@ -41,6 +42,15 @@ def build_mesh(job: Job, device: torch.device) -> Mesh:
         tensor=whole["tensor"] if "tensor" in axes else None,
         pipeline=whole["pipeline"] if "pipeline" in axes else None,
     )
+
+
+def pass_on(sent: Tensor, received: Tensor, group: dist.ProcessGroup | None = None) -> None:
+    """Every rank of the group sends to the next and receives from the one before, all at once."""
+    me, size = dist.get_rank(group), dist.get_world_size(group)
+    send = dist.P2POp(dist.isend, sent, group=group, group_peer=(me + 1) % size)
+    receive = dist.P2POp(dist.irecv, received, group=group, group_peer=(me - 1) % size)
+    for work in dist.batch_isend_irecv([send, receive]):
+        work.wait()
 
 
 def synchronize(device: torch.device) -> None:

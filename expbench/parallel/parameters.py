@@ -37,6 +37,11 @@ def aliases(model: nn.Module) -> list[list[str]]:
     return list(names.values())
 
 
+def first_names(model: nn.Module) -> dict[str, str]:
+    """The one name that stands for each name of a parameter."""
+    return {name: names[0] for names in aliases(model) for name in names}
+
+
 def set_parameter(model: nn.Module, name: str, parameter: nn.Parameter) -> None:
     holder, _, attribute = name.rpartition(".")
     model.get_submodule(holder).register_parameter(attribute, parameter)

@@ -1,1 +1,1 @@
-"""Showing results: the terminal and TensorBoard."""
+"""Showing results: the terminal, HTML, CSV, TensorBoard and Weights & Biases."""

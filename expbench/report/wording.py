@@ -25,8 +25,7 @@ def describe_error(result: Result, directory: RunDirectory) -> str:
 
 
 def describe_workload(result: Result) -> str:
-    model, mode = result.config["model"], result.config["train"]["mode"]
-    name = f"{model['name']} {model['size']}" if model["sizes"] else model["name"]
+    name, mode = _model(result.config), result.config["train"]["mode"]
     shape = " x ".join(map(str, next(iter(result.model.input_shapes or ()), [])[1:]))
     return name + f", samples of {shape}" * bool(shape) + f", up to {mode}" * (mode != "full")
 
@@ -39,14 +38,12 @@ def describe_job(result: Result) -> str:
     if config["task"] == "collectives":
         return f"{', '.join(config['collectives']['ops'])} on {ranks}"
     model, train = config["model"], config["train"]
-    name = f"{model['name']} {model['size']}" if model["sizes"] else model["name"]
     shape = str(train["batch_size"])
     if train["seq_len"] and any(size["cpu"]["seq_len"] for size in model["sizes"].values()):
         shape += f" x {train['seq_len']}"
     return (
-        f"{name}, {_parallelism(config)}, {config['compiler']['name']}, "
-        f"{train['precision']}, {ranks}, "
-        f"batch {shape} per rank"
+        f"{_model(config)}, {_parallelism(config)}, {config['compiler']['name']}, "
+        f"{train['precision']}, {ranks}, batch {shape} per rank"
     )
 
 
@@ -60,6 +57,11 @@ def describe_verification(result: Result) -> str:
     }
     sizes = ", ".join(f"{name} {error:.1e}" for name, error in errors.items() if error is not None)
     return f"{VERDICTS[found.passed]} (largest errors: {sizes})"
+
+
+def _model(config: dict[str, Any]) -> str:
+    model = config["model"]
+    return f"{model['name']} {model['size']}" if model["sizes"] else model["name"]
 
 
 def _parallelism(config: dict[str, Any]) -> str:

@@ -7,10 +7,9 @@ from typing import Any
 
 from expbench.config.errors import ConfigError
 from expbench.config.keys import flatten, spell
+from expbench.config.schema import GROUPS
 from expbench.results.directory import RunDirectory, natural_order
 from expbench.results.schema import Result, Timing
-
-_GROUPS = ("model", "parallelism", "compiler", "profiler", "cluster")
 
 
 class Results(list[Result]):
@@ -52,7 +51,7 @@ def setting(result: Result, key: str) -> str:
     if key in result.overrides:
         return result.overrides[key]
     value: Any = result.config
-    for name in (*key.split("."), *(["name"] if key in _GROUPS else [])):
+    for name in (*key.split("."), *(["name"] if key in GROUPS else [])):
         value = value.get(name) if isinstance(value, dict) else None
     return spell(value)
 

@@ -33,22 +33,29 @@ class Standing:
 def look_at(directory: Path) -> Standing:
     directory = directory.resolve()
     root = Root.above(directory)
-    jobs = planned_jobs(root)
+    jobs = every = planned_jobs(root)
     if directory != root.path:
-        jobs = [planned for planned in jobs if planned.directory.path.is_relative_to(directory)]
+        jobs = [planned for planned in every if planned.directory.path.is_relative_to(directory)]
     if not jobs:
         raise ConfigError(f"{directory} is no job of the sweep in {root.path}: name that folder.")
     standing = Standing(root, jobs, root.is_held(), Queue(root, Progress(quiet=True)))
     if not standing.has_driver:
-        standing.queue.adopt(planned_jobs(root))
-        try:
-            standing.queue.poll()
-        except SlurmError as error:
-            news = f"Slurm cannot be asked: {error}"
-        for ticket in standing.queue.live:
-            text = describe_state(ticket) if ticket.state else news
-            standing.in_slurm |= {planned.blank.name: text for planned in ticket.jobs}
+        standing.queue.adopt(every)
+        standing.in_slurm = _ask_slurm(standing.queue)
     return standing
+
+
+def _ask_slurm(queue: Queue) -> dict[str, str]:
+    trouble = None
+    try:
+        queue.poll()
+    except SlurmError as error:
+        trouble = f"Slurm cannot be asked: {error}"
+    return {
+        planned.blank.name: trouble or describe_state(ticket)
+        for ticket in queue.live
+        for planned in ticket.jobs
+    }
 
 
 def settle(directory: Path) -> None:
@@ -76,7 +83,7 @@ def resume(directory: Path, progress: Progress) -> None:
             dispatcher.check(left, root)
             for planned in left:
                 planned.directory.start_afresh(planned.job, planned.blank)
-                publish(planned.blank, planned.directory)
+                publish(planned.blank, planned.directory)  # a skipped job has its events, too
             progress.announce([planned.blank for planned in left], root.path)
             dispatcher.run(left, root)
             dispatcher.close()

@@ -22,6 +22,7 @@ from expbench.sweep.record import close_open
 
 _POLL_S = (1.0, 10.0)  # from quick, for short jobs, to light on the controller
 _CANCEL_PATIENCE_S = 20
+_RUN_BATCH = ("-P", "-u", "-m", "expbench.sweep.batch")
 
 
 @dataclass
@@ -33,14 +34,7 @@ class Ticket:
     state: JobState | None = None
 
     def script(self, root: Root) -> str:
-        arguments = [
-            "-P",
-            "-u",
-            "-m",
-            "expbench.sweep.batch",
-            str(root.path),
-            self.submission.token,
-        ]
+        arguments = [*_RUN_BATCH, str(root.path), self.submission.token]
         return batch_script([each.job for each in self.jobs], self.submission.log(root), arguments)
 
 
@@ -48,9 +42,8 @@ def tickets_for(jobs: Sequence[PlannedJob], root: Root) -> list[Ticket]:
     groups: dict[object, list[PlannedJob]] = {}
     for planned in jobs:
         is_shared = planned.job.cluster.allocation == "sweep"
-        groups.setdefault(request_key(planned.job) if is_shared else id(planned), []).append(
-            planned
-        )
+        key = request_key(planned.job) if is_shared else id(planned)
+        groups.setdefault(key, []).append(planned)
     return [
         Ticket(Submission([root.folder(each.directory) for each in group]), group)
         for group in groups.values()

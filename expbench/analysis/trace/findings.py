@@ -47,8 +47,9 @@ def findings(evidence: Evidence) -> list[Finding]:
     return sorted((f for rule in rules for f in rule(evidence)), key=lambda f: -f.at_stake_ms)
 
 
-def _finding(kind: str, at_stake_us: float, what: str, override: str) -> Finding:
-    return Finding(kind, at_stake_us / 1000, f"{what}: try {override}", override)
+def _finding(kind: str, at_stake_us: float, what: str, advice: str) -> Finding:
+    override = advice if "=" in advice else None
+    return Finding(kind, at_stake_us / 1000, f"{what}: try {advice}", override)
 
 
 def _straggler(evidence: Evidence) -> Iterator[Finding]:
@@ -184,10 +185,8 @@ def _is_pipeline(evidence: Evidence) -> bool:
 
 
 def _fuller_pipeline(evidence: Evidence) -> str:
-    microbatches, batch = (
-        evidence.setting("train.microbatches"),
-        evidence.setting("train.batch_size"),
-    )
+    microbatches = evidence.setting("train.microbatches")
+    batch = evidence.setting("train.batch_size")
     if not microbatches:
         return "parallelism.schedule=interleaved_1f1b"
     more = f"train.microbatches={4 * microbatches}"
@@ -195,8 +194,5 @@ def _fuller_pipeline(evidence: Evidence) -> str:
 
 
 def _larger_batch(evidence: Evidence) -> str:
-    return (
-        f"train.batch_size={2 * batch}"
-        if (batch := evidence.setting("train.batch_size"))
-        else "a larger train.batch_size"
-    )
+    batch = evidence.setting("train.batch_size")
+    return f"train.batch_size={2 * batch}" if batch else "a larger batch"

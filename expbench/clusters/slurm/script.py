@@ -9,18 +9,19 @@ from typing import Any
 from expbench.clusters.hosts import option_words
 from expbench.clusters.shell import setup_lines
 from expbench.config.errors import ConfigError
+from expbench.config.keys import fingerprint
 from expbench.config.nodes import ranks_by_node
 from expbench.config.schema import Job
 
 # Jobs can share an allocation if they agree on these; its size is that of the largest.
 _REQUEST = (
-    *("partition", "account", "qos", "constraint", "job_name", "time_min", "mem_gb"),
-    *("gpu_type", "exclusive", "sbatch_options", "setup", "wait"),
+    "partition account qos constraint job_name time_min mem_gb gpu_type exclusive sbatch_options "
+    "setup wait"
 )
 
 
 def request_key(job: Job) -> str:
-    return repr([getattr(job.cluster, name) for name in _REQUEST])
+    return fingerprint(job.cluster, _REQUEST)
 
 
 def batch_script(jobs: Sequence[Job], log: Path, arguments: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.func import functional_call
 
 from expbench.models.batches import Batch
 from expbench.models.nested import tensors_in
-from expbench.parallel.mesh import Mesh, synchronize
+from expbench.parallel.mesh import Mesh, pass_on, synchronize
 from expbench.parallel.pipeline.trace import Trace, buffer_copies, compute_type
 
 _TRIALS = 4  # the fastest counts, so the first is a warm-up
@@ -77,20 +78,9 @@ def _plausible(weight: Tensor, device: torch.device, dtype: torch.dtype | None) 
 
 
 def _time_transfer(size: int, mesh: Mesh) -> float:
-    """Every rank of a pipeline passes that many bytes on to the next, all at once."""
     assert mesh.pipeline is not None
-    group, ranks = mesh.pipeline.get_group(), mesh.pipeline.mesh.tolist()
-    place = mesh.pipeline.get_local_rank()
     sent, received = torch.zeros(2, size, dtype=torch.uint8, device=mesh.device)
-
-    def shift() -> None:
-        ops = [
-            dist.P2POp(dist.isend, sent, ranks[(place + 1) % len(ranks)], group),
-            dist.P2POp(dist.irecv, received, ranks[place - 1], group),
-        ]
-        for work in dist.batch_isend_irecv(ops):
-            work.wait()
-
+    shift = partial(pass_on, sent, received, mesh.pipeline.get_group())
     return min(_time(shift, mesh.device) for _ in range(_TRIALS))
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from expbench.models.batches import Batch
 from expbench.models.nested import map_tensors, tensors_in
 from expbench.models.workload import Workload, call
-from expbench.parallel.parameters import aliases, call_with
+from expbench.parallel.parameters import call_with, first_names
 from expbench.parallel.pipeline.recorder import Recorder
 
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
@@ -61,7 +61,7 @@ class Trace:
         self._nodes = nodes
         self._constants = constants
         self._places = {node: place for place, node in enumerate(nodes)}
-        self._first_name = {name: names[0] for names in aliases(model) for name in names}
+        self._first_name = first_names(model)
         self.pieces = list(self._pieces())
 
     def parameters_by_stage(self, starts: Sequence[int]) -> list[dict[str, str]]:
