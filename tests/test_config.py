@@ -47,6 +47,8 @@ FOUR_GPUS = Hardware(cores=32, cpus=64, accelerator="cuda", accelerators=4)
         ("compiler.name=inductor", "compiler.name", "use compiler=inductor"),
         ("model.name=hf_bert", "model.name", "use model=hf_bert"),
         ("model=custom", "model.factory", "file.py:function"),
+        ("model=gpt.py", "model=", "model.factory=FILE.py:FUNCTION"),
+        ("model=src/gpt.py:build", "model=", "model.factory=FILE.py:FUNCTION"),
         ("model=custom model.factory=gone.py:build", "gone.py", "path"),
         ("model=custom model.factory=no.such:build", "no.such", "Install"),
         (f"model=custom model.factory={FACTORIES}/plain.py:mlpp", "mlpp", "Did you mean mlp?"),
@@ -62,6 +64,12 @@ def test_a_bad_value_names_its_key_and_the_mend(resolved, overrides, key, mend):
     message = str(raised.value)
     assert not isinstance(raised.value, Conflict)
     assert key in message and mend in message and "\n" not in message
+
+
+def test_a_factory_chooses_the_custom_model_unless_another_is_named(resolved):
+    factory = f"model.factory={FACTORIES}/plain.py:mlp"
+    assert resolved(factory) == resolved("model=custom", factory)
+    assert resolved("model=toy", factory).model.name == "toy"
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,13 @@ def test_every_form_of_input_and_output_gives_the_same_loss(bench):
     forms = custom("tuple_to_scalar", "dict_to_named_loss", "tuple_to_tensors", "containers")
     for result in bench(*forms, "train.global_batch_size=8", "train.optimizer=sgd", "train.lr=0.5"):
         assert losses_of(result) == pytest.approx(expected, abs=1e-5)
+        assert not warnings_with(result, "scalar")
+
+
+def test_a_loss_that_is_returned_beside_the_logits_is_pointed_out(job_of):
+    assert (
+        len(warnings_with(job_of(*custom("logits_and_loss")), "If that scalar is your loss")) == 1
+    )
 
 
 def test_tensors_in_dataclasses_and_other_dicts_are_shared_out_too(bench, job_of):

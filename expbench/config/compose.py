@@ -126,9 +126,14 @@ class Composer:
         return Composed(job, list(overrides), self.flags, directory, _hydra_files(config), kept)
 
     def _respelled(self, overrides: Sequence[str]) -> list[str]:
-        """`+experiment=` is a habit from other Hydra apps; our config has that group already."""
-        is_ours = self.config_name == "config"
-        return [o[1:] if is_ours and o.startswith("+experiment=") else o for o in overrides]
+        """With what goes without saying in our own primary config."""
+        if self.config_name != "config":
+            return list(overrides)
+        keys = {parse_override(override)[0] for override in overrides}
+        implies_custom = "model.factory" in keys and not keys & {"model", "experiment"}
+        # `+experiment=` is a habit from other Hydra apps; our config has that group already.
+        spelled = [each[1:] if each.startswith("+experiment=") else each for each in overrides]
+        return ["model=custom", *spelled] if implies_custom else spelled
 
     def _refuse_hidden_option(self, group: str, option: str) -> None:
         """Hydra takes the first file of a name, and would pass over the user's in silence."""

@@ -81,6 +81,10 @@ def _missing_file(error: MissingConfigException) -> str:
     group, _, option = (error.missing_cfg_file or "").rpartition("/")
     if group == "hydra/launcher":
         return OTHER_LAUNCHER
+    if group.partition("/")[0] == "model" and re.search(r"\.py\b|:", option):
+        return (
+            "model= takes the name of a preset. For your own, use model.factory=FILE.py:FUNCTION."
+        )
     if group and error.options:
         hint = suggest(option, error.options, prefix=f"{group}=")
         return f"{group}={option} is not an option. {hint}"

@@ -79,7 +79,7 @@ def build_step(
         scaler=scaler,
         input_copy=torch.cat([tensor.detach().flatten() for tensor in inputs]) if inputs else None,
     )
-    return step, [*workload.caveats, *_warnings(workload, blocks, job)]
+    return step, list(_warnings(workload, blocks, job))
 
 
 def placed_batches(workload: Workload, job: Job, replica: int, device: torch.device) -> list[Batch]:

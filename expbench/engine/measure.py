@@ -53,7 +53,7 @@ def measure(
         record.model, record.compile = facts, compilation.record()
         record.memory.after_build_bytes = after_build_bytes
         record.traffic.gradient_bytes = gradient_bytes
-        record.warnings = [*warnings, *compilation.warnings()]
+        record.warnings = [*workload.caveats, *warnings, *compilation.warnings()]
         if request.launch == 0:
             examine_steps(step, device, directory, pulse, record)
     if skeleton:

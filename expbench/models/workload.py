@@ -10,6 +10,11 @@ from torch import Tensor, nn
 from expbench.models.nested import tensors_in
 
 MakeBatch = Callable[[int, torch.Generator], tuple[Any, Any]]
+_HIDDEN_LOSS = (
+    "The model returns a scalar among other tensors, so the loss is the mean of them all, and "
+    "backward runs through each. If that scalar is your loss, return it alone or under the key "
+    "'loss', or give a Workload a loss."
+)
 
 
 class WorkloadError(Exception):
@@ -45,6 +50,8 @@ class Workload:
     caveats: list[str] = field(default_factory=list)
 
     def loss_of(self, output: Any, targets: Any) -> Tensor:
+        if not self.loss and _hides_a_loss(output) and _HIDDEN_LOSS not in self.caveats:
+            self.caveats.append(_HIDDEN_LOSS)
         loss = self.loss(output, targets) if self.loss else default_loss(output)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -56,6 +63,13 @@ def call(module: Callable[..., Any], inputs: Any) -> Any:
     if isinstance(inputs, Mapping):
         return module(**inputs)
     return module(*inputs) if isinstance(inputs, tuple | list) else module(inputs)
+
+
+def _hides_a_loss(output: Any) -> bool:
+    """As the common `return logits, loss` does."""
+    items = output if isinstance(output, tuple | list) and not hasattr(output, "loss") else ()
+    ranks = {item.ndim for item in items if isinstance(item, Tensor) and item.is_floating_point()}
+    return 0 in ranks and len(ranks) > 1
 
 
 def default_loss(output: Any) -> Any:

@@ -69,7 +69,7 @@ class Progress:
     def launch_started(self, result: Result, directory: RunDirectory, launch: Launch) -> None:
         config, self._launch = result.config, launch
         which = "verification" if launch == "verify" else f"launch {launch + 1}/{config['repeats']}"
-        self._label = f"{self._name(result)}, {which}"
+        self._label = f"{self._name(result)}, {which}" if len(self._jobs) > 1 else which
         self._live_line = ""
         self._log = _LogTail(directory.log_file(0))
         wants_log = config["verbose"] or config["compiler"]["backend"] == "print"
@@ -89,9 +89,8 @@ class Progress:
     def launch_ended(self, result: Result, directory: RunDirectory) -> None:
         self.tick()
         if result.error:
-            self._done += result.config["repeats"] - (
-                -1 if self._launch == "verify" else self._launch
-            )
+            position = -1 if self._launch == "verify" else self._launch
+            self._done += result.config["repeats"] - position  # the rest will not be launched
             text = f"{self._label}: {describe_error(result, directory)}"
             self.say(f"[{self._done}/{self._total}] {text}", is_error=True)
             return

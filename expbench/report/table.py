@@ -23,7 +23,7 @@ _NOISY = "Noisy results. Quiet the machine, or raise repeats."
 
 def print_results(results: Sequence[Result], directory: Path) -> None:
     is_sweep = len(results) > 1
-    tables = [_table(results)] if is_sweep or results[0].config["task"] == "train" else []
+    tables = [_table(results)] if is_sweep or results[0].step_ms else []
     for result in results:
         if result.collectives:
             heading = f"job {result.name}" if is_sweep else "op"

@@ -19,7 +19,7 @@ template: |
     expbench model=hf_bert model.size=tiny parallelism=fsdp
     expbench model=hf model.name=openai-community/gpt2 parallelism=tp
     expbench parallelism=pp parallelism.schedule=gpipe verify=true
-    expbench model=custom model.factory=my_model.py:build +model.args.width=512
+    expbench model.factory=my_model.py:build model.args.width=512
     expbench compiler=inductor compiler.scope=blocks train.precision=bf16
     expbench profiler=none cluster=local cluster.threads_per_rank=1 train.steps=50
     expbench -m world_size=1,2 parallelism.bucket_cap_mb=1,25 compiler=eager,inductor
@@ -40,4 +40,4 @@ template: |
     train.mode                full, backward, forward
 
   `expbench --cfg job` prints every key, and `expbench --hydra-help` Hydra's own flags.
-  Exit status: 0 all well, 1 a job failed, 2 bad input.
+  Exit status: 0 all well, 1 a job failed or a gate tripped, 2 bad input.
