@@ -3,13 +3,14 @@ import codecs
 import msgspec
 import pytest
 from conftest import FACTORIES, custom
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import given
 from hypothesis import strategies as st
 
 from expbench.config import machine
 from expbench.config.effects import identity, ignored_setting_warnings
 from expbench.config.errors import ConfigError, Conflict
-from expbench.config.keys import flatten, hide_secret, parse_override, updated
+from expbench.config.keys import flatten, hide_secret, parse_override, shown_override, updated
 from expbench.config.resolve import Hardware, resolve
 from expbench.config.schema import Job
 from expbench.config.validate import validate
@@ -64,6 +65,16 @@ def test_a_bad_value_names_its_key_and_the_mend(resolved, overrides, key, mend):
     message = str(raised.value)
     assert not isinstance(raised.value, Conflict)
     assert key in message and mend in message and "\n" not in message
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [(r"a.py\:build", "a.py:build"), (r"a\\:b", r"a\\:b"), (r"'a\:b'", r"'a\:b'")],
+)
+def test_a_shown_override_drops_only_the_escapes_that_it_does_not_need(typed, shown):
+    assert shown_override(f"+note={typed}") == f"+note={shown}"
+    parse = OverridesParser.create().parse_override
+    assert parse(f"note={typed}").value() == parse(f"note={shown}").value()
 
 
 def test_a_factory_chooses_the_custom_model_unless_another_is_named(resolved):

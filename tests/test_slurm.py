@@ -82,7 +82,7 @@ def test_a_refusal_is_passed_on_in_sbatchs_words(slurm):
 
 
 def test_a_job_that_can_never_start_is_not_waited_for(slurm):
-    slurm.run(*in_out(*HEALTHY, "world_size=3"), expecting=1)
+    assert "cluster.partition" in slurm.run(*in_out(*HEALTHY, "world_size=3"), expecting=1)
     assert slurm.results()[0].status == "failed" and not queued(slurm)
 
 

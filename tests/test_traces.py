@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -192,3 +193,11 @@ def test_public_traces_give_their_known_answers(folder, expected):
     for row, known in zip(found, expected, strict=True):
         assert row[:3] == pytest.approx(known[:3], abs=0.5)
         assert row[3] == (known[3] and pytest.approx(known[3], abs=0.005))
+
+
+def test_a_run_without_traces_of_its_own_says_where_to_get_some(stored):
+    with pytest.raises(ConfigError, match=r"is a sweep: .* such as .*/0\."):
+        diagnose(stored)
+    shutil.rmtree(stored / "0/traces")
+    with pytest.raises(ConfigError, match="profiler=trace"):
+        diagnose(stored / "0")

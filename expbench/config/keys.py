@@ -87,6 +87,8 @@ def parse_override(override: str) -> tuple[str, str]:
     key = key.lstrip("+~")
     if value in ("True", "False"):  # as Hydra's sweeper respells them
         value = value.lower()
+    elif not value.startswith(("'", '"')):  # and escapes a colon, which needs none
+        value = re.sub(r"(\\\\)|\\(:)", r"\1\2", value)
     return key, hide_secret(key, value)
 
 

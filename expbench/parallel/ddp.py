@@ -23,10 +23,10 @@ def apply_ddp(model: nn.Module, options: Parallelism, mesh: Mesh) -> ParallelMod
         gradient_as_bucket_view=options.bucket_views,
         find_unused_parameters=options.find_unused_parameters,
         static_graph=options.static_graph,
-        broadcast_buffers=not is_silent,
     )
     state = None
     if is_silent:
+        wrapped.broadcast_buffers = False  # as an argument, it has another name from torch 2.13
         wrapped.register_comm_hook(None, debugging_hooks.noop_hook)
     elif options.comm_hook == "fp16":
         wrapped.register_comm_hook(group, default_hooks.fp16_compress_hook)

@@ -65,8 +65,11 @@ def trace_files(path: Path) -> list[Path]:
         return [path]
     folder = path / "traces" if (path / "traces").is_dir() else path
     if folder == path and any((path / name).exists() for name in ("manifest.json", "job.yaml")):
+        traced = min(path.glob("*/traces"), default=None)
         raise ConfigError(
-            f"{path} has no traces of its own: name the folder of one job that was profiled."
+            f"{path} is a sweep: name the folder of one job, such as {traced.parent}."
+            if traced
+            else f"{path} has no traces: run it with profiler=trace."
         )
     files = [
         file

@@ -38,7 +38,10 @@ def describe_ending(number: str | None, found: JobState, log: Path) -> tuple[Sta
     if number is None:
         return "cancelled", Error(None, "Stopped while it was being submitted.")
     if found.is_hopeless:
-        message = f"Slurm job {number} could never start ({found.reason}): ask for less."
+        message = (
+            f"Slurm could never start it ({found.reason}): ask for fewer ranks, GPUs, cores or "
+            "minutes, or for another cluster.partition. cluster.dry_run=true shows the request."
+        )
         return "failed", Error(None, message)
     state = (announced_state(log) or found.state) if found.state == "UNKNOWN" else found.state
     if state in _ENDINGS:
