@@ -9,7 +9,7 @@ from measuring import HERE, TORCHRUN, judge, run
 
 import expbench
 
-ROUNDS, WARMUP = 3, 3
+ROUNDS, WARMUP = 5, 3
 MODELS = {
     "llama, tiny": ("model=llama", 40),
     "llama, 30M": ("model.args.width=512 model.args.layers=8 model.args.ffn_width=1792", 8),

@@ -44,6 +44,10 @@ def test_the_commands_work(page, bench, cli, tmp_path, monkeypatch):
             assert done.returncode == 0, done.stderr
         else:
             folder = words[words.index("--config-dir") + 1] if "--config-dir" in words else None
+            if "aot_eager" in line:  # one block is traced sooner than a whole model
+                settings.append("compiler.scope=blocks")
+            if "hydra.sweep.dir" in line:  # a later command may read its traces
+                settings.append("profiler=trace")
             results = bench("model.size=tiny", *settings, config_dir=folder)
             assert {result.status for result in results} == {"ok"}, line
 

@@ -46,7 +46,7 @@ def test_the_pairs_cover_every_option():
 
 
 @pytest.mark.inductor
-@pytest.mark.parametrize("parallelism", ["ddp", "fsdp", "simple_fsdp"])
+@pytest.mark.parametrize("parallelism", ["fsdp", "simple_fsdp"])  # ddp is in test_compile.py
 def test_inductor_trains_as_one_plain_process_does(job_of, parallelism):
     settings = "model=tied", f"parallelism={parallelism}", "compiler=inductor", "verify=true"
     result = job_of(*settings)

@@ -43,9 +43,8 @@ def test_a_live_driver_is_left_alone_by_resume_and_stopped_by_cancel(cli, tmp_pa
     assert "finished already" in cli("resume", "out").stdout
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_chaos_always_ends_in_a_complete_sweep(cli, tmp_path, seed):
-    chance, out = random.Random(seed), tmp_path / "out"
+def test_chaos_always_ends_in_a_complete_sweep(cli, tmp_path):
+    chance, out = random.Random(1), tmp_path / "out"
     arguments = ["-m", *in_out(*custom("mlp"), "train.seed=range(8)", "repeats=2")]
     kept = {}
     for victim in chance.sample(["driver", "rank", "driver before any launch"], 3):

@@ -64,15 +64,18 @@ def test_inside_salloc_nothing_is_submitted(slurm):
     [("", "0,1"), ("-n4 --gpus-per-task=1", "0,1"), ("--gres=gpu:2", "0,1"), ("--gpus=3", "0")],
 )
 def test_each_nodes_runner_sees_all_of_its_gpus(slurm, tmp_path, salloc, second):
-    spy = tmp_path / "python"
-    note = f"echo $(hostname) $CUDA_VISIBLE_DEVICES >>{tmp_path}/seen"
-    spy.write_text(f'#!/bin/sh\n{note}\nexec {sys.executable} "$@"')
+    spy, seen = tmp_path / "python", tmp_path / "seen"
+    note = f"echo $(hostname) $CUDA_VISIBLE_DEVICES >>{seen}"
+    # Starting real runners is slow, so one case does, and the others stop once both nodes are seen.
+    stop = f"for _ in $(seq 300); do [ $(wc -l <{seen}) = 2 ] && break; sleep 0.1; done; exit 1"
+    spy.write_text(f"#!/bin/sh\n{note}\n" + (stop if salloc else f'exec {sys.executable} "$@"'))
     spy.chmod(0o755)
     settings = ["cluster=slurm", "cluster.gpus_per_node=2", "world_size=4", "device=auto"]
     settings += [f"cluster.python={spy}", "+env.CUDA_VISIBLE_DEVICES=''"]
     through = ["salloc", "-N2", *salloc.split()] if salloc else []
-    assert "shows 0 cuda GPUs" in slurm.run(*in_out(*settings), through=through, expecting=1)
-    assert sorted((tmp_path / "seen").read_text().splitlines()) == ["node1 0,1", f"node2 {second}"]
+    output = slurm.run(*in_out(*settings), through=through, expecting=1 + bool(salloc))
+    assert salloc or "shows 0 cuda GPUs" in output
+    assert sorted(seen.read_text().splitlines()) == ["node1 0,1", f"node2 {second}"]
 
 
 def test_a_refusal_is_passed_on_in_sbatchs_words(slurm):

@@ -159,8 +159,8 @@ def test_forking_is_trusted_only_if_a_child_can_use_the_device():
 @pytest.mark.parametrize(
     ("preset", "fewer", "jobs"),
     [
-        ("ddp_compile", ["compiler=eager,aot_eager"], 3),
-        ("fsdp_compile", ["compiler=aot_eager", "compiler.scope=blocks"], 2),
+        ("ddp_compile", ["compiler=eager,aot_eager", "model.args.num_hidden_layers=1"], 3),
+        ("fsdp_compile", ["compiler=aot_eager", "compiler.scope=blocks", "model.args.layers=1"], 2),
         ("comms_profile", ["profiler=trace"], 2),
         ("pipeline", ["parallelism.schedule=looped_bfs"], 1),
         ("ddp_bandwidth", [], 5),
