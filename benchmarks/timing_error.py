@@ -17,6 +17,7 @@ from expbench.engine import loop
 from expbench.engine.build import build_step, build_workload
 from expbench.engine.compile import Compilation
 from expbench.engine.pulse import Pulse
+from expbench.engine.tuning import keep_memory
 from expbench.parallel.mesh import build_mesh
 
 CPU = torch.device("cpu")
@@ -50,6 +51,7 @@ def ratios_for(settings: str, turns: int, steps: int) -> tuple[float, list[float
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    keep_memory()  # as a rank does; without it, which side's frees trim the heap is worth 2%
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     found = [ratios_for(settings, *counts) for settings, counts in CASES.items()]
     verdicts = [

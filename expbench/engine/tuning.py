@@ -17,7 +17,7 @@ def tune(job: Job, start: Start, rank: int) -> list[str]:
         return []
     applied = {
         "pin_cores": job.cluster.pin_cores and _pin_cores(start, rank),
-        "keep_memory": job.cluster.keep_memory and _keep_memory(),
+        "keep_memory": job.cluster.keep_memory and keep_memory(),
         "polite_threads": job.cluster.polite_threads and _polite_threads(),
     }
     return [name for name, is_applied in applied.items() if is_applied]
@@ -34,7 +34,7 @@ def _pin_cores(start: Start, rank: int) -> bool:
     return True
 
 
-def _keep_memory() -> bool:
+def keep_memory() -> bool:
     """glibc gives large blocks back at once, so every step would fault its tensors in anew."""
     has_own_tuning = any(
         name.startswith("MALLOC_") and name != "MALLOC_ARENA_MAX" for name in os.environ
