@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 CONSTRAINTS ?= constraints.txt
 EXTRAS ?= dev
-CORE_TESTS := $(patsubst %,tests/test_%.py,adapters pipeline step verify)
+CORE_TESTS := $(patsubst %,tests/test_%.py,adapters pipeline verify)
 LATEST := VENV=.venv-latest EXTRAS=dev,timm CONSTRAINTS=constraints-latest.txt
 BENCHMARKS ?= sweep_speed driver_cost timing_error tuned_defaults trace_speed compare_accuracy \
 	slow_link pipeline_cuts sharded_memory

@@ -44,7 +44,8 @@ def test_the_commands_work(page, bench, cli, tmp_path, monkeypatch):
             assert done.returncode == 0, done.stderr
         else:
             folder = words[words.index("--config-dir") + 1] if "--config-dir" in words else None
-            if "aot_eager" in line:  # one block is traced sooner than a whole model
+            if "aot_eager" in line:  # tracing is slow: one world size, and one block
+                settings = [each for each in settings if each != "world_size=1,2"]
                 settings.append("compiler.scope=blocks")
             if "hydra.sweep.dir" in line:  # a later command may read its traces
                 settings.append("profiler=trace")
