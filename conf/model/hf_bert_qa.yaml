@@ -2,3 +2,4 @@
 defaults: [hf_bert, _self_]
 name: hf_bert_qa
 builder: expbench.models.bert:build_qa
+has_cp_support: false

@@ -2,6 +2,7 @@
 name: hf_clip
 builder: expbench.models.clip:build
 has_tp_plan: false
+has_cp_support: false
 size: full
 sizes:
   tiny:

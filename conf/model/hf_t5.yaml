@@ -2,6 +2,7 @@
 name: hf_t5
 builder: expbench.models.t5:build
 has_tp_plan: false
+has_cp_support: false
 size: full
 sizes:
   tiny:

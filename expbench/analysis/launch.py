@@ -1,12 +1,14 @@
 """Combining the records of one training launch's ranks."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from statistics import fmean, median
 
 from expbench.results.records import (
     CompileRecord,
+    EnergyRecord,
+    ExpertLoad,
     MemoryRecord,
     RankRecord,
     StoredWarning,
@@ -36,10 +38,12 @@ class TrainLaunch:
     # Summed over all ranks, including those that share a batch. None if they were not counted.
     samples_per_step: float | None
     tokens_per_step: float | None
+    experts: dict[str, ExpertLoad]
 
     # By rank.
     memory: list[MemoryRecord]
     traffic: list[TrafficRecord]
+    energy: list[EnergyRecord | None]
     compile: list[CompileRecord]  # empty in eager mode
 
 
@@ -60,10 +64,19 @@ def merge_ranks(ranks: Sequence[RankRecord]) -> TrainLaunch:
         bucket_bytes=first.bucket_bytes,
         samples_per_step=sum(rank.samples_per_step or 0 for rank in ranks) or None,
         tokens_per_step=sum(rank.tokens_per_step or 0 for rank in ranks) or None,
+        experts=_experts(ranks),
+        energy=[rank.energy for rank in ranks],
         memory=[rank.memory for rank in ranks],
         traffic=[rank.traffic for rank in ranks],
         compile=[rank.compile for rank in ranks if rank.compile],
     )
+
+
+def _experts(ranks: Sequence[RankRecord]) -> dict[str, ExpertLoad]:
+    totals: dict[str, ExpertLoad] = {}
+    for name, load in (item for rank in ranks for item in rank.experts.items()):
+        totals.setdefault(name, replace(load, tokens=[0] * len(load.tokens))).add(load.tokens)
+    return totals
 
 
 def _series(ranks: Sequence[RankRecord]) -> Launch:

@@ -64,10 +64,11 @@ def rankings(results: Sequence[Result], statuses: Sequence[str] = ("ok",)) -> li
     groups: dict[str, list[Result]] = {}
     for result in results:
         # A job without its collectives is a lower bound, not a set-up that one could choose.
+        # Emulated float8 has the speed of no real set-up.
         if (
             result.status in statuses
             and result.launches
-            and not result.job.parallelism.skips_collectives
+            and not (result.job.parallelism.skips_collectives or result.job.emulates_float8)
         ):
             groups.setdefault(workload_of(result), []).append(result)
     return list(map(Ranking, groups.values()))

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from statistics import fmean, median
 
+from expbench.analysis.energy import summarize_energy
+from expbench.analysis.experts import active_parameters, summarize_experts
 from expbench.analysis.launch import TrainLaunch
 from expbench.analysis.nodes import node_warnings
 from expbench.analysis.peaks import peak_tflops
@@ -35,7 +37,7 @@ def summarize(base: Result, job: Job, launches: Sequence[TrainLaunch]) -> Result
     steps = [each.step_ms for each in series]
     step_ms = summarize_times(steps, base.sequential)
     device_ms = [each.device_ms for each in series if each.device_ms]
-    model = _model(first.model, job)
+    model = _model(first, job)
     nodes = base.environment.nodes if base.environment else []
 
     result = replace(
@@ -48,6 +50,8 @@ def summarize(base: Result, job: Job, launches: Sequence[TrainLaunch]) -> Result
         phases_ms=_phases(launches),
         throughput=_throughput(job, model, launches, step_ms.mean, base.environment),
         memory=_memory(launches, base.environment),
+        energy=summarize_energy(launches, _work_per_step(job, model, launches)[1]),
+        experts=summarize_experts(first.experts, job.dims.ep),
         compile=_compile(launches),
         communication=summarize_traffic(job, launches, nodes, step_ms.mean),
         pipeline=_pipeline(launches),
@@ -90,8 +94,10 @@ def _phases(launches: Sequence[TrainLaunch]) -> Phases:
     return Phases(**{name: fmean(each.get(name, 0) for each in phases) for name in phases[0]})
 
 
-def _model(facts: ModelFacts, job: Job) -> ModelFacts:
+def _model(launch: TrainLaunch, job: Job) -> ModelFacts:
     """Scale the FLOPs to the global batch: rank 0 counted only its own part of it."""
+    active = active_parameters(launch.model.parameters, launch.experts)
+    facts = replace(launch.model, active_parameters=active)
     names = ("flops_per_step", "causal_flops_per_step", "hardware_flops_per_step")
     counts = {name: getattr(facts, name) for name in names}
     return replace(facts, **{name: n and n * job.dims.batch for name, n in counts.items()})
@@ -130,9 +136,9 @@ def _throughput(
 ) -> Throughput:
     steps_per_s = 1000 / step_ms
     samples, tokens = _work_per_step(job, model, launches)
-    peak = job.cluster.peak_tflops
+    peak, peak_of = job.cluster.peak_tflops, "cluster.peak_tflops"
     if peak is None and environment and model.compute_dtype:
-        peak = peak_tflops(environment.device, model.compute_dtype)
+        peak, peak_of = peak_tflops(environment.device, model.compute_dtype), model.compute_dtype
     devices = job.dims.world_size
     if job.shares_gpus and environment:
         devices = min(devices, len(environment.nodes[0].devices))
@@ -148,6 +154,7 @@ def _throughput(
         mfu_causal=utilization(model.causal_flops_per_step),
         hfu=utilization(model.hardware_flops_per_step),
         peak_tflops=peak,
+        peak_of=peak_of if peak else None,
     )
 
 

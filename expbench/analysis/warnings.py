@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import astuple
 from statistics import median
 
+from expbench.analysis.energy import throttle_warnings
 from expbench.analysis.launch import TrainLaunch
 from expbench.analysis.loader import loader_finding
 from expbench.analysis.statistics import quantile
@@ -27,6 +28,7 @@ def measurement_warnings(
         *_interruptions(launches),
         *_compilation(job, result, launches),
         *_training(job, result, launches),
+        *throttle_warnings(result.energy, launches),
         *_noise(job, result),
     ]
 

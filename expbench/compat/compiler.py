@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +19,7 @@ from torch._dynamo.utils import (
     cumulative_time_spent_ns,
     graph_break_reasons,
 )
+from torch.distributed.device_mesh import DeviceMesh
 
 
 def configure_dynamo(optimize_ddp: bool, compiled_units: int, verbose: bool) -> None:
@@ -28,6 +30,27 @@ def configure_dynamo(optimize_ddp: bool, compiled_units: int, verbose: bool) -> 
     config.recompile_limit = max(config.recompile_limit, 2 * compiled_units)
     if verbose:
         torch._logging.set_logs(dynamo=logging.INFO, graph_breaks=True, recompiles=True)
+
+
+def set_activation_memory_budget(share: float) -> None:
+    from torch._functorch import config
+
+    config.activation_memory_budget = share
+
+
+def trace_data_dependent_sizes() -> None:
+    """Keeps `tolist()` inside the graph, where it gives the sizes of an all-to-all."""
+    torch._dynamo.config.capture_scalar_outputs = True
+
+
+def overlap_tensor_parallel(mesh: DeviceMesh) -> None:
+    """Turns on async TP, which overlaps parts of a collective and of its matrix product."""
+    from torch._inductor import config
+    from torch.distributed._symmetric_memory import enable_symm_mem_for_group
+
+    config._micro_pipeline_tp = True
+    with warnings.catch_warnings(action="ignore"):  # deprecated, but the pass still checks for it
+        enable_symm_mem_for_group(mesh.get_group().group_name)
 
 
 def use_compile_cache(folder: Path) -> None:

@@ -22,6 +22,14 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_recomputing() -> bool:
+    """Whether backward is running a checkpoint's forward again."""
+    # Inside an autograd.Function, gradients are off, and only the checkpoint's hooks show it.
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    has_hooks = hooks is not None and "_recomputation_hook" in repr(hooks[0])
+    return is_in_backward() and (torch.is_grad_enabled() or has_hooks)
+
+
 class ObservingMode(TorchDispatchMode):
     """A dispatch mode under which compiled code and higher-order operators run as usual."""
 
@@ -44,8 +52,8 @@ class OperatorObserver(ObservingMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if any(kind.__name__ == "DTensor" for kind in types):
-            return NotImplemented  # DTensor then dispatches on its local tensors
+        if any(kind.__name__ in ("DTensor", "Float8TrainingTensor") for kind in types):
+            return NotImplemented  # the subclass then dispatches on the tensors inside it
         if isinstance(func, OpOverload) and func.namespace == "aten":
             with self:  # in inference mode, aten.linear arrives whole
                 if (output := func.decompose(*args, **kwargs)) is not NotImplemented:

@@ -12,6 +12,14 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def inner_tensors(tensor: Any) -> list[Tensor]:
+    """The plain tensors that hold the data of a subclass, such as a DTensor or a float8 weight."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [inner for part in parts if isinstance(part, Tensor) for inner in inner_tensors(part)]
+
+
 def stored_parameter(module: nn.Module, name: str) -> Any:
     """Reads a parameter directly, bypassing any property of that name on the module's class."""
     return module._parameters[name]

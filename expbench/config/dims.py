@@ -3,23 +3,26 @@
 import math
 from dataclasses import dataclass
 
-MODEL_AXES = ("pp", "tp")  # each splits the model, and is sized by the key parallelism.<axis>
+# In mesh order: the more an axis communicates, the closer its ranks are.
+MESH_AXES = ("pp", "replicate", "data", "cp", "tp")
+MODEL_AXES = ("pp", "cp", "tp")  # their ranks share a batch; sized by the key parallelism.<axis>
 BATCH_AXES = ("replicate", "data")  # ranks that differ on one of these get different samples
-SHARD_AXES = ("replicate", "data")  # a data-parallel strategy shards and averages over these
 
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """Axis sizes in mesh order: the more an axis communicates, the closer its ranks are."""
+    """Axis sizes. `ep` takes no ranks of its own: for the experts, it regroups data x cp x tp."""
 
     pp: int = 1
     replicate: int = 1  # HSDP's outer axis
     data: int = 1  # takes the ranks that the other axes leave
     tp: int = 1
+    cp: int = 1
+    ep: int = 1
 
     @property
     def sizes(self) -> dict[str, int]:
-        return dict(vars(self))
+        return {axis: getattr(self, axis) for axis in MESH_AXES}
 
     @property
     def world_size(self) -> int:
@@ -32,8 +35,23 @@ class ParallelDims:
 
     @property
     def model(self) -> int:
-        """The number of ranks that one copy of the model is split across."""
+        """The number of ranks that share one of those parts."""
         return math.prod(getattr(self, axis) for axis in MODEL_AXES)
+
+    @property
+    def shard(self) -> int:
+        """The number of ranks that FSDP shards a weight over. They train on different tokens."""
+        return self.data * self.cp
+
+    @property
+    def expert_shard(self) -> int:
+        """The same for an expert's weights, under expert parallelism."""
+        return self.shard * self.tp // self.ep
+
+    @property
+    def splits_weights(self) -> bool:
+        """Whether ranks hold different weights, even without FSDP."""
+        return self.pp * self.tp * self.ep > 1
 
     def batch_index(self, rank: int) -> int:
         """Which part of the global batch a rank trains on."""

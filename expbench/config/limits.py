@@ -48,7 +48,10 @@ class Real:
 
 
 class EveryNth:
-    """An interval: 0 (or `off`) for never, 1 (or `all`) for every one, n for every nth."""
+    """An interval: 0 (or `off`) for never, 1 (or `all`) for every one, n for every nth.
+
+    `selective` is a part of every one.
+    """
 
     def check(self, key: str, value: Any) -> Any:
         word = str(value).strip().lower()
@@ -56,8 +59,12 @@ class EveryNth:
             return 0
         if word in ("all", "on", "true", "full"):
             return 1
+        if word == "selective":
+            return word
         if not (word.isdecimal() and len(word) < 9):
-            raise ConfigError(f"{key}={value}: use off, all, or a number n for every nth.")
+            raise ConfigError(
+                f"{key}={value}: use off, selective, all, or a number n for every nth."
+            )
         return int(word)
 
 

@@ -11,13 +11,14 @@ _MICROBATCHES_PER_RANK = 4  # by default; the bubble is then under a fifth of th
 
 def fewest_ranks(options: Parallelism) -> int:
     """The smallest world size at which every axis communicates."""
-    sizes = [2 if size == "auto" else int(size) for size in options.axis_sizes.values()]
-    return math.prod(sizes) * (2 if options.strategy.has_replicas else 1)
+    sizes = {axis: 2 if size == "auto" else int(size) for axis, size in _requested(options).items()}
+    has_data_axis = options.strategy.has_replicas and "auto" not in (options.cp, options.ep)
+    return _ranks_for(sizes) * (2 if has_data_axis else 1)
 
 
 def has_open_axis(options: Parallelism) -> bool:
     """Whether the job can use any number of ranks."""
-    return options.strategy.has_replicas or "auto" in options.axis_sizes.values()
+    return options.strategy.has_replicas or "auto" in _requested(options).values()
 
 
 def with_axes(job: Job) -> Job:
@@ -28,20 +29,47 @@ def with_axes(job: Job) -> Job:
         keys = " and ".join(f"parallelism.{name}" for name in auto_axes)
         raise Conflict(f"{keys} are auto, and only one axis can be: give the others a size.")
 
-    fixed = {name: degree for name, degree in axes.items() if isinstance(degree, int)}
-    fixed_ranks = math.prod(fixed.values())
-    if world_size % fixed_ranks or (auto_axes and world_size == fixed_ranks):
+    fixed = {name: n for name, n in _requested(options).items() if isinstance(n, int)}
+    if auto_axes in (["cp"], ["tp"]):  # that axis will provide the ranks for ep
+        fixed.pop("ep", None)
+    fixed_ranks = _ranks_for(fixed)
+    must_split = auto_axes in (["pp"], ["tp"])  # cp or ep on one rank is a sweep's baseline
+    if world_size % fixed_ranks or (must_split and world_size == fixed_ranks):
         product = " x ".join(f"parallelism.{name}={n}" for name, n in fixed.items() if n > 1)
-        why = f"splits a model among {2 * fixed_ranks} ranks or more" if auto_axes else ""
+        why = f"splits a model among {2 * fixed_ranks} ranks or more" if must_split else ""
         raise Conflict(
             f"parallelism={options.name} {why or f'needs a multiple of {product}'}, but "
             f"world_size={world_size}: use world_size={fewest_ranks(options)}."
         )
     job = updated(job, {f"parallelism.{name}": world_size // fixed_ranks for name in auto_axes})
+    job = _with_expert_axis(job)
+    if not options.strategy.has_replicas and job.dims.cp * job.dims.ep > 1:
+        job = updated(job, {"parallelism.data": "ddp"})  # those ranks must average their gradients
     if job.dims.pp > 1 and options.stages_per_rank is None:
         stages = 1 if options.schedule in ONE_STAGE_SCHEDULES else 2
         job = updated(job, {"parallelism.stages_per_rank": stages})
     return job
+
+
+def _with_expert_axis(job: Job) -> Job:
+    ep, dims = job.parallelism.ep, updated(job, {"parallelism.ep": 1}).dims
+    ranks = dims.shard * dims.tp
+    if isinstance(ep, int) and ranks % ep:
+        raise Conflict(
+            f"parallelism.ep={ep} does not divide the {ranks} ranks that hold the same layers: "
+            f"use parallelism.ep={math.gcd(ep, ranks)}, or a larger world_size."
+        )
+    return updated(job, {"parallelism.ep": ranks if ep == "auto" else ep})
+
+
+def _requested(options: Parallelism) -> dict[str, int | str]:
+    return options.axis_sizes | {"ep": options.ep}
+
+
+def _ranks_for(sizes: dict[str, int]) -> int:
+    """The ranks of cp and tp also serve ep, and the data axis has to provide the rest."""
+    inner = sizes.get("cp", 1) * sizes.get("tp", 1)
+    return sizes.get("pp", 1) * sizes.get("replicate", 1) * math.lcm(inner, sizes.get("ep", 1))
 
 
 def with_batch(job: Job) -> Job:

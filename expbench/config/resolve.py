@@ -89,6 +89,8 @@ def _without_unusable_cuda_graphs(job: Job) -> Resolved:
         reason, fix = "FSDP moves parameters to new addresses at every step", "parallelism=ddp"
     elif job.device != "cuda":
         reason, fix = f"the device is {job.device}", "device=cuda"
+    elif job.dims.cp * job.dims.ep > 1:
+        reason, fix = "cp and ep communicate inside each block", "parallelism=ddp"
     elif job.microbatches > 1:
         reason, fix = "a replay overwrites accumulated gradients", "train.microbatches=1"
     else:

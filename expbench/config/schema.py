@@ -55,6 +55,7 @@ class Model:
     pretrained: bool = False
     checkout: str | None = None
     flops_per_sample: Annotated[float | None, Real(high=1e24)] = None  # in place of counting them
+    has_cp_support: bool | None = None  # None if it is not known until the model is built
 
     @property
     def is_custom(self) -> bool:
@@ -81,7 +82,7 @@ SCHEDULES = (*ONE_STAGE_SCHEDULES, "interleaved_1f1b", "looped_bfs", "zero_bubbl
 
 @dataclass(frozen=True)
 class Parallelism:
-    """A mesh of pp x data x tp ranks. The data axis takes the ranks that the others leave."""
+    """A mesh of pp x data x cp x tp ranks. The data axis takes the ranks that the others leave."""
 
     name: str = "ddp"
     data: Annotated[str, OneOf(*STRATEGIES)] = "ddp"
@@ -111,13 +112,19 @@ class Parallelism:
     split: Annotated[str, OneOf("time", "memory", "layers")] = "time"
     split_points: list[str] = field(default_factory=list)
 
+    cp: CountOrAuto = 1
+    ep: CountOrAuto = 1
+    offload: bool = False
+    float8_all_gather: bool = False
+    async_tp: bool = False
+
     @property
     def strategy(self) -> Strategy:
         return STRATEGIES[self.data]
 
     @property
     def axis_sizes(self) -> dict[str, int | str]:
-        """The requested size of every axis except `data`. A size may be `auto`."""
+        """The requested size of every mesh axis except `data`. A size may be `auto`."""
         sizes = {axis: getattr(self, axis) for axis in MODEL_AXES}
         if "parallelism.replicate" in self.strategy.keys:
             sizes["replicate"] = self.replicate
@@ -126,6 +133,10 @@ class Parallelism:
     @property
     def skips_collectives(self) -> bool:
         return "parallelism.comms" in self.strategy.keys and not self.comms
+
+    @property
+    def offloads(self) -> bool:
+        return "parallelism.offload" in self.strategy.keys and self.offload
 
     @property
     def uses_ddp(self) -> bool:
@@ -151,6 +162,7 @@ class Compiler:
     dynamic: bool | None = None
     fullgraph: bool = False
     optimize_ddp: bool = True
+    activation_memory_budget: Annotated[float, Real(zero=True, high=1)] = 1.0
 
     @property
     def uses_cuda_graphs(self) -> bool:
@@ -253,6 +265,9 @@ class Collectives:
     check_nodes: bool = False
 
 
+PRECISIONS = ("fp32", "bf16", "fp16", "pure_bf16", "pure_fp16", "float8")
+
+
 @dataclass(frozen=True)
 class Train:
     batch_size: OptionalCount = None
@@ -263,7 +278,7 @@ class Train:
     duration_s: Seconds = 3.0
     warmup: Annotated[int, Whole(0)] = 5
     mode: Annotated[str, OneOf("full", "backward", "forward")] = "full"
-    precision: Annotated[str, OneOf("fp32", "bf16", "fp16", "pure_bf16", "pure_fp16")] = "fp32"
+    precision: Annotated[str, OneOf(*PRECISIONS)] = "fp32"
     sync: Annotated[str | None, OneOf("step", "window")] = None
     tf32: bool = False
     cudnn_tf32: bool | None = None  # None follows `tf32`
@@ -277,6 +292,7 @@ class Train:
     allreduce_input: bool = False
     seed: Annotated[int, Whole(0)] = 0
     log_every: Annotated[int | None, Whole(0)] = None
+    float8_recipe: Annotated[str, OneOf("tensorwise", "rowwise")] = "tensorwise"
 
     @property
     def convolutions_use_tf32(self) -> bool:
@@ -354,7 +370,17 @@ class Job:
     def dims(self) -> ParallelDims:
         """The device mesh. Batch sizes, FLOPs and throughput follow from this."""
         sizes = {axis: _resolved(size) for axis, size in self.parallelism.axis_sizes.items()}
-        return ParallelDims(**sizes, data=_resolved(self.world_size) // math.prod(sizes.values()))
+        data = _resolved(self.world_size) // math.prod(sizes.values())
+        return ParallelDims(**sizes, data=data, ep=_resolved(self.parallelism.ep))
+
+    @property
+    def wraps_in_ddp(self) -> bool:
+        """torch's DistributedDataParallel needs ranks that hold the whole model."""
+        return self.parallelism.uses_ddp and not self.dims.splits_weights
+
+    @property
+    def emulates_float8(self) -> bool:
+        return self.train.precision == "float8" and self.device == "cpu"
 
     @property
     def processes(self) -> int:

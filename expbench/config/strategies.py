@@ -50,6 +50,14 @@ def _ddp_unused(job: "Job") -> Unused:
         yield f"parallelism.bucket_views parallelism.static_graph {hooks}", NO_GRADIENTS
         if not (job.compiler.backend and job.compiler.optimize_ddp):
             yield "parallelism.bucket_cap_mb", NO_GRADIENTS
+    if not job.wraps_in_ddp:
+        keys = "parallelism.bucket_views parallelism.static_graph compiler.optimize_ddp"
+        reason = "beside tp, pp or ep, where expbench fills the buckets in place of torch's DDP"
+        yield f"{keys} parallelism.find_unused_parameters", reason
+        if job.train.mode == "forward":
+            yield "parallelism.bucket_cap_mb", NO_GRADIENTS
+        if job.dims.shard == 1 and job.dims.ep in (1, job.dims.tp):
+            yield f"parallelism.bucket_cap_mb {hooks}", "without a data-parallel axis"
     if options.skips_collectives:
         yield hooks, "with parallelism.comms=false"
     if options.comm_hook != "powersgd":
@@ -58,6 +66,10 @@ def _ddp_unused(job: "Job") -> Unused:
 
 def _ddp_conflicts(job: "Job") -> Iterator[str]:
     options, has_backward = job.parallelism, job.train.mode != "forward"
+    if not job.wraps_in_ddp:
+        if options.comm_hook == "powersgd":
+            yield "parallelism.comm_hook=powersgd does not combine with tp, pp or ep: use bf16."
+        return
     first_compressed = POWERSGD_PLAIN_STEPS + 1
     if has_backward and options.comm_hook == "powersgd" and job.train.warmup < first_compressed:
         yield (
@@ -94,6 +106,25 @@ def _fsdp_unused(job: "Job") -> Unused:
         yield _RESHARD, "in a pipeline, whose stages stay gathered"
     if job.train.mode == "forward":
         yield _RESHARD, "with train.mode=forward, where FSDP2 always reshards"
+    if job.train.precision != "float8":
+        yield "parallelism.float8_all_gather", "without train.precision=float8"
+
+
+def _fsdp_conflicts(job: "Job") -> Iterator[str]:
+    options, train = job.parallelism, job.train
+    if options.offload and "fp16" in (train.precision, options.param_dtype):
+        yield "fp16's gradient scaler cannot reach parallelism.offload's gradients: use bf16."
+    gathers_float8 = options.float8_all_gather and train.precision == "float8"
+    if gathers_float8 and train.float8_recipe != "tensorwise":
+        yield (
+            "parallelism.float8_all_gather needs one scale for each weight: "
+            "use train.float8_recipe=tensorwise."
+        )
+
+
+def _fsdp_warnings(job: "Job") -> Iterator[JobWarning]:
+    if job.parallelism.offload and job.device == "cpu":
+        yield warnings.offload_on_cpu()
 
 
 def _simple_fsdp_unused(job: "Job") -> Unused:
@@ -138,6 +169,7 @@ STRATEGIES = {
         unused=_ddp_unused,
         conflicts=_ddp_conflicts,
         warnings=_ddp_warnings,
+        combines_with_model_axes=True,
         uses_ddp=True,
     ),
     "zero1": Strategy(
@@ -145,13 +177,19 @@ STRATEGIES = {
         keys=_DDP_KEYS,
         unused=_ddp_unused,
         conflicts=_ddp_conflicts,
+        combines_with_model_axes=True,
         uses_ddp=True,
         shards_optimizer_only=True,
     ),
     "fsdp": Strategy(
         "expbench.parallel.fsdp:Fsdp",
-        keys=(*_SHARDING_KEYS, "parallelism.wrap", "parallelism.replicate"),
+        keys=(
+            *(*_SHARDING_KEYS, "parallelism.wrap", "parallelism.replicate"),
+            *("parallelism.offload", "parallelism.float8_all_gather"),
+        ),
         unused=_fsdp_unused,
+        conflicts=_fsdp_conflicts,
+        warnings=_fsdp_warnings,
         combines_with_model_axes=True,
         gathers_in_hooks=True,
     ),

@@ -29,6 +29,7 @@ _RANK_VARIABLES = {
     "TORCHINDUCTOR_CACHE_DIR",  # each job gets an empty cache, to measure a true cold compile
     "TRITON_CACHE_DIR",
 }
+_ROUTINGS = OneOf("learned", "balanced", "skewed")
 _EXAMPLE_NAMES = {"hf": "openai-community/gpt2", "timm": "resnet18", "torchbench": "BERT_pytorch"}
 
 
@@ -124,6 +125,10 @@ def _checked_model(model: Model) -> Model:
             checked_reference("model.builder", model.builder)
         for name, value in changes["args"].items():
             _check_model_argument(model, name, value)
+        if model.builder == "expbench.models.moe:build":
+            changes["args"]["routing"] = _ROUTINGS.check(
+                "model.args.routing", changes["args"]["routing"]
+            )
     return updated(model, changes)
 
 
@@ -156,7 +161,7 @@ def _check_model_argument(model: Model, name: str, value: Any) -> None:
         raise ConfigError(f"{key} is not an argument of {model.name}. {hint}")
     kind = type(defaults[name])
     if kind is int:
-        Whole(1).check(key, value)
+        Whole(min(1, defaults[name])).check(key, value)
     elif kind is float:
         Real(zero=True).check(key, value)
         if name.endswith(("dropout", "_prob", "pdrop", "dropout_rate")):

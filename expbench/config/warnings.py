@@ -81,6 +81,22 @@ def unbucketed_gathers() -> str:
 
 
 @_kind
+def offload_on_cpu() -> str:
+    return (
+        "On CPU ranks, parallelism.offload has no other memory to move state to, so it saves none. "
+        "Use it to check that a set-up works."
+    )
+
+
+@_kind
+def emulated_float8() -> str:
+    return (
+        "float8 is emulated on CPU, so this job's time and memory mean nothing, and it is not "
+        "ranked. Use it with verify=true, to check that a set-up trains correctly."
+    )
+
+
+@_kind
 def cuda_graphs_off(replacement: str, reason: str, fix: str) -> str:
     return (
         f"CUDA graphs are turned off because {reason}, and {replacement} is used instead. "
@@ -107,6 +123,11 @@ def no_blocks() -> str:
         "No repeated blocks were found, so FSDP gathers the whole model at once and saves "
         "little memory. Name them in Workload.blocks."
     )
+
+
+@_kind
+def experts_not_in_float8() -> str:
+    return "The routed experts compute in bf16: train.precision=float8 converts nn.Linear alone."
 
 
 @_kind
@@ -326,6 +347,16 @@ def steps_got_slower(share: float) -> str:
     return (
         f"Steps got {share:.0%} slower while being timed. Look for throttling, other load "
         "or a leak in the model, and compare jobs at the same train.steps."
+    )
+
+
+@_kind
+def throttled(ranks: list[int], reasons: list[str], share: float, clocks: str) -> str:
+    whose = f"rank {ranks[0]}" + (f" and {len(ranks) - 1} more" if len(ranks) > 1 else "")
+    return (
+        f"The GPU of {whose} was throttled ({', '.join(reasons)}) for up to {share:.0%} of the "
+        f"timed steps, down to {clocks}. The result then depends on cooling and on the power "
+        "limit: see `nvidia-smi -q -d PERFORMANCE,POWER,TEMPERATURE`."
     )
 
 

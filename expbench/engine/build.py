@@ -22,11 +22,14 @@ from expbench.engine.step import OwnStep, TrainStep
 from expbench.engine.support import unused_by_workload, workload_conflicts
 from expbench.models.batches import Batch, replica_seed, split_batch
 from expbench.models.blocks import block_names
+from expbench.models.experts import expert_modules
 from expbench.models.loading import LoadedBatches, first_batch
 from expbench.models.nested import shapes_of, tensors_in
 from expbench.models.sources import BatchSource, FixedBatch, ToDevice
 from expbench.models.workload import Workload, WorkloadError, call
 from expbench.parallel.apply import Parallelizer, data_parallel_strategy
+from expbench.parallel.context.batches import SplitSequences, with_weighted_loss
+from expbench.parallel.context.huggingface import drop_masks
 from expbench.parallel.dtypes import mixed_dtypes
 from expbench.parallel.mesh import Mesh
 from expbench.results.schema import PipelinePlan
@@ -60,6 +63,10 @@ def build_step(
     batches = build_batches(workload, job, mesh.batch_index, mesh.device, input_dtype)
     if isinstance(workload.loss, nn.Module):
         workload.loss.to(mesh.device)
+    if mesh.context:
+        batches = SplitSequences(batches, workload.module, mesh.context)
+        drop_masks(workload.module, workload.tokens_per_sample)
+        workload = with_weighted_loss(workload)
     scaler = precision.gradient_scaler(job, workload.module, mesh.device)
 
     names = _parameter_names(workload)
@@ -87,6 +94,7 @@ def build_step(
         scaler=scaler,
         input_copy=torch.cat([tensor.detach().flatten() for tensor in inputs]) if inputs else None,
         is_tensor_parallel=mesh.tensor is not None,
+        attention=parallelizer.attention(),
     )
     return step, list(_warnings(workload, blocks, job))
 
@@ -170,6 +178,8 @@ def _warnings(workload: Workload, blocks: list[str], job: Job) -> Iterator[JobWa
     if not blocks and options.checkpointing:
         reason = "on a model without repeated blocks: name them in Workload.blocks"
         yield warnings.unused_setting("parallelism.checkpointing", reason)
+    if job.train.precision == "float8" and expert_modules(workload.module):
+        yield warnings.experts_not_in_float8()
     if not workload.module.training:
         yield warnings.eval_mode()
     yield from unused_by_workload(workload, job)

@@ -42,6 +42,9 @@ class Compilation:
         if options.scope == "model":
             units = list(dict.fromkeys([*units, *parts]))
         compiler.configure_dynamo(options.optimize_ddp, len(units), self._job.verbose)
+        compiler.set_activation_memory_budget(options.activation_memory_budget)
+        if self._job.dims.ep > 1:
+            compiler.trace_data_dependent_sizes()
         if options.backend == "inductor":
             compiler.keep_headers_in_compile_cache()
             if self._job.parallelism.strategy.gathers_in_graph:

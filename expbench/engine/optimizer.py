@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from expbench.config.schema import Train
 from expbench.models.workload import Workload, WorkloadError
+from expbench.parallel.zero import ShardedOptimizer
 
 # Adam's usual 1e-8 is zero in fp16, and so is the square of a gradient under about 2e-4.
 _FP16_ADAM_EPS = 1e-4
@@ -72,7 +73,8 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
 
 
 def optimizer_state(optimizers: Iterable[Optimizer]) -> list[Any]:
-    local = (x.optim if isinstance(x, ZeroRedundancyOptimizer) else x for x in optimizers)
+    sharded = ZeroRedundancyOptimizer, ShardedOptimizer
+    local = (x.optim if isinstance(x, sharded) else x for x in optimizers)
     return [state for optimizer in local for state in optimizer.state.values()]
 
 

@@ -13,6 +13,8 @@ from expbench.config.schema import Job
 from expbench.models.nested import map_tensors
 from expbench.parallel.dtypes import DTYPES
 
+# Under float8, what is not a converted linear layer runs in bf16.
+_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16, "float8": torch.bfloat16}
 _ATTENTION_BACKENDS = {
     "math": SDPBackend.MATH,
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -28,14 +30,14 @@ def storage_dtype(job: Job) -> torch.dtype | None:
 
 
 def autocast(job: Job, cache_enabled: bool = True) -> AbstractContextManager[Any]:
-    if job.train.precision not in ("bf16", "fp16"):
+    if (dtype := _AUTOCAST.get(job.train.precision)) is None:
         return nullcontext()
-    return torch.autocast(job.device, DTYPES[job.train.precision], cache_enabled=cache_enabled)
+    return torch.autocast(job.device, dtype, cache_enabled=cache_enabled)
 
 
 def compute_dtype(job: Job, model: nn.Module) -> str:
     """The dtype of matrix multiplications, which determines the device's peak FLOPS."""
-    if job.train.precision in ("bf16", "fp16"):
+    if job.train.precision in _AUTOCAST:
         return job.train.precision
     name = job.parallelism.param_dtype if job.parallelism.shards_parameters else None
     if name is None:
@@ -55,7 +57,7 @@ def gradient_scaler(job: Job, model: nn.Module, device: torch.device) -> torch.a
         and compute_dtype(job, model) == "fp16"
         and all(parameter.dtype != torch.float16 for parameter in model.parameters())
     )
-    is_sharded_or_split = job.parallelism.shards_parameters or job.dims.model > 1
+    is_sharded_or_split = job.parallelism.shards_parameters or job.dims.splits_weights
     scaler = (DistributedGradScaler if is_sharded_or_split else torch.amp.GradScaler)(
         job.device, enabled=enabled
     )

@@ -41,6 +41,9 @@ def backends(factory: str | None = None) -> list[str]:
 def model(encoded_job: str) -> dict[str, Any]:
     """Builds the model without weights, and returns config errors or whether it takes tokens."""
     from expbench.models.huggingface import parameters_on_meta
+    from expbench.parallel.context.batches import position_argument
+    from expbench.parallel.context.huggingface import drop_masks
+    from expbench.parallel.expert import experts_to_split
     from expbench.parallel.tensor import planned_styles
 
     job = msgspec.json.decode(encoded_job, type=Job)
@@ -49,6 +52,11 @@ def model(encoded_job: str) -> dict[str, Any]:
             workload = load_reference(job.model.builder)(job)
         if job.dims.tp > 1:
             planned_styles(workload, job)
+        if job.dims.ep > 1:
+            experts_to_split(workload.module, job)
+        if job.dims.cp > 1:
+            position_argument(workload.module)
+            drop_masks(workload.module, workload.tokens_per_sample)
     except ConfigError as error:
         return {"conflict" if isinstance(error, Conflict) else "error": str(error)}
     except Exception:  # it may need real weights; otherwise a rank will report the error

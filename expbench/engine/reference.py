@@ -23,7 +23,7 @@ from expbench.models.workload import call
 from expbench.parallel.materialize import materialize
 from expbench.parallel.parameters import call_with
 
-# Well above fp32 rounding error, so that it flips any ReLU that rounding could flip.
+# Well above fp32 rounding error, so that it flips any ReLU or routing that rounding could flip.
 _MIN_PERTURBATION = 1e-5
 _EXACT = {"train.precision": "fp32", "train.tf32": False, "train.cudnn_tf32": False}
 
@@ -73,19 +73,21 @@ class Reference:
         own = [source.next_batch() for source in self._sources]
         self._batches = precision.place(loaded, self._device, None) if loaded else own
         self._states = states = self._next_states
-        if self._job.parallelism.uses_ddp:  # which broadcasts the first replica's buffers
+        if self._job.wraps_in_ddp:  # which broadcasts the first replica's buffers
             self._states = [_State(states[0].buffers, state.attributes) for state in states]
 
     def evaluate(
-        self, step: int, rounding: torch.dtype | None = None, scale: float = 1.0
+        self, step: int, rounding: torch.dtype | None = None, scale: float = 1.0, sign: int = 1
     ) -> tuple[float, dict[str, Tensor]]:
         """The mean loss over every replica's microbatches, and its gradients.
 
-        With `rounding`, they are perturbed by about the rounding error of that dtype.
+        With `rounding`, they are perturbed by about the rounding error of that dtype. A value that
+        is next to a threshold crosses it with one `sign` or with the other.
         """
+        seed_all(step)
         job, model = self._job, self._workload.module
         weights = {
-            name: _perturbed(weight.detach().to(self._dtypes[name]), rounding).requires_grad_(
+            name: _perturbed(weight.detach().to(self._dtypes[name]), rounding, sign).requires_grad_(
                 weight.requires_grad
             )
             for name, weight in self.weights.items()
@@ -166,8 +168,8 @@ def _identity(input: Tensor, *_: Any, **__: Any) -> Tensor:
     return input
 
 
-def _perturbed(weight: Tensor, rounding: torch.dtype | None) -> Tensor:
+def _perturbed(weight: Tensor, rounding: torch.dtype | None, sign: int) -> Tensor:
     if rounding is None or not weight.is_floating_point():
         return weight
     size = max(_MIN_PERTURBATION, torch.finfo(rounding).eps / 2)
-    return weight * torch.empty_like(weight).uniform_(1 - size, 1 + size)
+    return weight * (1 + sign * torch.empty_like(weight).uniform_(-size, size))

@@ -16,7 +16,8 @@ from expbench.engine.precision import autocast
 from expbench.models.batches import Batch
 from expbench.models.sources import BatchSource, Counts
 from expbench.models.workload import Workload, WorkloadError, call
-from expbench.parallel.contexts import Phase
+from expbench.parallel.contexts import Context, Phase
+from expbench.parallel.float8 import gathers_in_float8, precompute_scales
 from expbench.parallel.gradients import clip_gradients, sum_partial_gradients
 from expbench.parallel.model import ParallelModel
 from expbench.parallel.parameters import full_tensor
@@ -61,6 +62,7 @@ class TrainStep(Step):
     scaler: torch.amp.GradScaler
     input_copy: Tensor | None  # for train.allreduce_input
     is_tensor_parallel: bool
+    attention: Context = nullcontext
 
     def __call__(self, phase: Phase = nullcontext) -> list[Tensor]:
         losses = self.backpropagate(self.next_batch(phase), phase)
@@ -100,12 +102,22 @@ class TrainStep(Step):
 
         splits_tensors, pipeline = self.is_tensor_parallel, self.model.pipeline
         splits_loss = splits_tensors and self.job.parallelism.loss_parallel
-        with self.model.around_step(), loss_parallel() if splits_loss else nullcontext():
+        with (
+            self.model.around_step(),
+            self.attention(),
+            loss_parallel() if splits_loss else nullcontext(),
+        ):
             losses = (
                 pipeline.backpropagate(microbatches, phase, self.scaler.scale)
                 if pipeline
                 else self._accumulate(microbatches, phase)
             )
+        if self.model.finish_backward:
+            with phase("backward"):
+                self.model.finish_backward()
+        if pipeline:
+            with phase("waiting"):
+                pipeline.ties.sum_gradients()
         if splits_tensors and self.job.train.mode != "forward":
             with phase("backward"):
                 sum_partial_gradients(self.parameters)
@@ -120,6 +132,8 @@ class TrainStep(Step):
             self.scaler.step(optimizer)
         if self.optimizers:
             self.scaler.update()
+        if gathers_in_float8(self.job):
+            precompute_scales(self.model.module)
 
     def zero_grad(self) -> None:
         for parameter in self.parameters:

@@ -16,7 +16,7 @@ def workload_conflicts(workload: Workload, job: Job) -> Iterator[str]:
     if tables := sparse_parameters(workload.module):
         has = f"{next(iter(tables)) or 'The model'} has sparse gradients"
         dense = "build it with sparse=False"
-        if job.parallelism.data not in ("none", "ddp") or job.dims.model > 1:
+        if job.parallelism.data not in ("none", "ddp") or job.dims.model * job.dims.ep > 1:
             name = job.parallelism.name
             yield f"{has}, which parallelism={name} cannot shard: use parallelism=ddp, or {dense}."
         if job.dims.batch > 1 and not job.uses_gloo:
@@ -55,6 +55,10 @@ def _own_step(job: Job) -> Iterator[str]:
             f"Tensor parallelism has to reduce gradients between backward and the optimizer, which "
             f"a {own} runs itself: use parallelism=ddp, zero1 or fsdp."
         )
+    if job.dims.cp * job.dims.ep > 1:
+        yield f"parallelism.cp and ep cannot reach inside a {own}: give a loss instead."
+    if train.precision == "float8":
+        yield f"train.precision=float8 cannot be verified in a {own}: convert the model yourself."
     if job.parallelism.data == "fsdp1":
         yield f"FSDP1 cannot run a {own}, which may call a module's children: use parallelism=fsdp."
     for key, is_set in {

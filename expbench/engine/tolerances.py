@@ -22,6 +22,7 @@ _BY_DTYPE = {
     "tf32": (2e-3, 1e-2, 0.01, torch.float16),
     "fp16": (2e-3, 1e-2, 0.01, torch.float16),
     "bf16": (2e-2, 8e-2, 0.01, torch.bfloat16),
+    "float8": (2e-2, 0.25, 0.01, torch.float8_e4m3fn),  # gradients are cast to two mantissa bits
 }
 _PARAMETER_TOLERANCE = (
     1e-3  # the job and the reference apply the same gradients, so the dtype matters little
@@ -52,7 +53,8 @@ class Tolerances:
         return {name: self.floor * typical * g.numel() ** 0.5 for name, g in gradients.items()}
 
 
-def tolerances(job: Job, compute_dtype: str) -> Tolerances:
+def tolerances(job: Job, compute_dtype: str, routes: bool = False) -> Tolerances:
+    """`routes` says that the model has a mixture of experts."""
     options, used = job.parallelism, {"fp32", compute_dtype}
     if job.device == "cuda" and job.train.convolutions_use_tf32:
         used.add("tf32")
@@ -61,7 +63,11 @@ def tolerances(job: Job, compute_dtype: str) -> Tolerances:
     coarsest = [name for name in _BY_DTYPE if name in used][-1]
     reduces = options.uses_ddp and not options.skips_collectives
     is_lossy = reduces and options.comm_hook != "none" and job.train.mode != "forward"
-    return Tolerances(*_BY_DTYPE[coarsest], is_lossy)
+    limits = Tolerances(*_BY_DTYPE[coarsest], is_lossy)
+    if routes and limits.rounding == torch.float16:
+        # It sends so few tokens to another expert that a trial at its own rounding may send none.
+        return replace(limits, rounding=torch.bfloat16)
+    return limits
 
 
 class Errors:

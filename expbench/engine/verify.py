@@ -21,6 +21,7 @@ from expbench.engine.reference import Reference, turn_off_dropout
 from expbench.engine.tolerances import Errors, norm, relative_error, share, tolerances
 from expbench.engine.verify_own_step import OwnStepComparison
 from expbench.models.batches import replica_seed
+from expbench.models.experts import expert_modules
 from expbench.models.workload import Workload
 from expbench.parallel.mesh import build_mesh, gather_objects
 from expbench.parallel.parameters import aliases, full_tensor, local_part
@@ -65,7 +66,8 @@ class _Comparison:
             )
             for names in aliases(workload.module)
         ]
-        self._tolerances = tolerances(job, precision.compute_dtype(job, workload.module))
+        dtype = precision.compute_dtype(job, workload.module)
+        self._tolerances = tolerances(job, dtype, routes=bool(expert_modules(workload.module)))
         self.errors = Errors(self._tolerances)
         self.step, _ = build_step(workload, job, self._mesh)
         self._reference: Any = Reference(job, device) if dist.get_rank() == 0 else None
@@ -144,13 +146,15 @@ class _Comparison:
             if info.name in expected:
                 job_gradients[info.name] = gradient
 
-        by_rank, noise = gather_objects(errors), {}
+        by_rank, noise = gather_objects(errors), dict[str, float]()
         if self._reference and self.errors.would_miss(by_rank):
-            _, rounded = self._reference.evaluate(number, self._tolerances.rounding, scale)
-            noise = {
-                name: _NOISE_MARGIN * relative_error(rounded[name], gradient, floors[name])
-                for name, gradient in expected.items()
-            }
+            for sign in (1, -1):
+                _, rounded = self._reference.evaluate(
+                    number, self._tolerances.rounding, scale, sign
+                )
+                for name, gradient in expected.items():
+                    error = relative_error(rounded[name], gradient, floors[name])
+                    noise[name] = max(_NOISE_MARGIN * error, noise.get(name, 0.0))
         self.errors.add_gradients(number, by_rank, _from_rank_0(noise))
         return job_gradients
 
@@ -188,7 +192,7 @@ class _Comparison:
     def _unsharded(self, info: _ParameterInfo, tensor: Tensor | None) -> Tensor:
         if tensor is None:
             return torch.zeros_like(info.meta, device=self._device)
-        return full_tensor(tensor.detach()).to_dense().reshape(info.meta.shape)
+        return full_tensor(tensor.detach()).to_dense().reshape(info.meta.shape).to(self._device)
 
     def _broadcast_from_owner(self, info: _ParameterInfo, copies: list[Tensor]) -> Tensor:
         owner = next(

@@ -5,6 +5,8 @@ from typing import Any
 from expbench.meters.base import Meter
 from expbench.meters.compile import CompileMeter
 from expbench.meters.dtype import DtypeMeter
+from expbench.meters.energy import EnergyMeter
+from expbench.meters.experts import ExpertsMeter
 from expbench.meters.flops import FlopsMeter, OwnStepFlopsMeter
 from expbench.meters.graph import GraphMeter
 from expbench.meters.memory import MemoryMeter
@@ -16,6 +18,7 @@ from expbench.meters.traffic import TrafficMeter
 # Meters are called in this order. The trace is the first to profile, so that its steps are closest
 # to the timed ones.
 METERS: tuple[type[Meter[Any]], ...] = (
+    EnergyMeter,
     ModelMeter,
     CompileMeter,
     TraceMeter,
@@ -23,11 +26,13 @@ METERS: tuple[type[Meter[Any]], ...] = (
     MemoryMeter,
     TrafficMeter,
     DtypeMeter,
+    ExpertsMeter,
     FlopsMeter,
     OwnStepFlopsMeter,
     GraphMeter,
 )
 SCRIPT_METERS: tuple[type[Meter[Any]], ...] = (
+    EnergyMeter,
     ScriptMeter,
     CompileMeter,
     TraceMeter,

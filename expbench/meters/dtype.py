@@ -18,7 +18,7 @@ from expbench.parallel.dtypes import DTYPES
 from expbench.results.records import RankRecord
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_SLOWEST_FIRST = ("torch.float64", "fp32", "tf32", "fp16", "bf16")
+_SLOWEST_FIRST = ("torch.float64", "fp32", "tf32", "fp16", "bf16", "float8")
 _MIN_SHARE = 0.1
 
 
@@ -28,6 +28,8 @@ class DtypeMeter(Meter[TrainStep]):
     profiles = "the dtype for MFU"
 
     def profile(self, step: TrainStep, record: RankRecord) -> None:
+        if self.job.emulates_float8:
+            return
         self._flops, self._has_fp32_cudnn = Counter[str](), False
         self.context.heartbeat.beat()
         with (
@@ -61,7 +63,8 @@ class DtypeMeter(Meter[TrainStep]):
         self._has_fp32_cudnn |= uses_cudnn and is_fp32
         allows_tf32 = train.convolutions_use_tf32 if uses_cudnn else train.tf32
         is_tf32 = is_fp32 and allows_tf32 and self.device.type != "cpu"
-        self._flops["tf32" if is_tf32 else _NAMES.get(dtype, str(dtype))] += flops or 0
+        kind = "float8" if dtype.itemsize == 1 else _NAMES.get(dtype, str(dtype))
+        self._flops["tf32" if is_tf32 else kind] += flops or 0
 
 
 def _eager_forward(step: TrainStep) -> None:

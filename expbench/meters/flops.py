@@ -20,7 +20,7 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from expbench.compat.dispatch import OperatorObserver, is_in_backward, watching_triton
+from expbench.compat.dispatch import OperatorObserver, is_recomputing, watching_triton
 from expbench.config.schema import Job
 from expbench.config.warnings import uncounted_flops, unused_setting
 from expbench.engine.step import TrainStep
@@ -29,7 +29,7 @@ from expbench.meters.formulas import operator_flops
 from expbench.meters.meta_model import COPY_FIX, Forward, MetaModelMeter
 from expbench.models.blocks import block_names
 from expbench.models.workload import Workload
-from expbench.parallel.checkpointing import apply_checkpointing, checkpointed_blocks
+from expbench.parallel.checkpointing import apply_checkpointing, checkpointed_blocks, is_selective
 from expbench.results.records import RankRecord
 
 _OWN_STEPS_ON_A_DATASET = 8  # its batches may differ in shape
@@ -51,7 +51,12 @@ class FlopsMeter(MetaModelMeter):
             return
         fix = f"{COPY_FIX} Or set model.flops_per_sample."
         with self.warn_on_error(record, "FLOPs and MFU are unknown", fix):
-            count = partial(count_flops, self._checkpointed, job.train.mode != "forward")
+            count = partial(
+                count_flops,
+                self._checkpointed,
+                job.train.mode != "forward",
+                selective=is_selective(job),
+            )
             counts = [
                 (self.meta_model.examine(count, step, self.device, batch), weight)
                 for batch, weight in step.batches.examples()
@@ -79,7 +84,7 @@ class OwnStepFlopsMeter(Meter[TrainStep]):
         ):
             with (
                 torch.compiler.set_stance("force_eager"),
-                _counting(count, lambda: recomputes and is_in_backward(), lambda: bool(updating)),
+                _counting(count, lambda: recomputes and is_recomputing(), lambda: bool(updating)),
                 # An accelerator's fused attention has a formula, and unfused it may not fit.
                 sdpa_kernel(SDPBackend.MATH) if self.device.type == "cpu" else nullcontext(),
                 _AttentionObserver(count, with_backward=True).watching(step.workload.module),
@@ -96,7 +101,9 @@ def _record(counts: Sequence[tuple["Count", float]], job: Job, record: RankRecor
     causal = round(sum(n * (each.causal // 2) for each, n in counts))
     facts.causal_flops_per_step = facts.flops_per_step - causal
     recomputed = round(sum(n * each.recomputed for each, n in counts))
-    facts.hardware_flops_per_step = facts.flops_per_step + recomputed
+    # Under a budget, the compiler decides what to recompute.
+    if job.compiler.activation_memory_budget == 1 or not job.compiler.backend:
+        facts.hardware_flops_per_step = facts.flops_per_step + recomputed
     if uncounted := {name for each, _ in counts for name in each.uncounted}:
         record.warnings.append(uncounted_flops(sorted(uncounted)))
     if job.train.attention != "auto" and not any(each.uses_attention for each, _ in counts):
@@ -116,11 +123,15 @@ class Count:
 
 
 def count_flops(
-    checkpointed: Sequence[str], with_backward: bool, model: nn.Module, forward: Forward
+    checkpointed: Sequence[str],
+    with_backward: bool,
+    model: nn.Module,
+    forward: Forward,
+    selective: bool = False,
 ) -> Count:
     count = Count()
-    apply_checkpointing(model, checkpointed)
-    with sdpa_kernel(SDPBackend.MATH), _counting(count, is_in_backward):
+    apply_checkpointing(model, checkpointed, selective)
+    with sdpa_kernel(SDPBackend.MATH), _counting(count, is_recomputing):
         with _AttentionObserver(count, with_backward).watching(model):
             loss = forward()
         if with_backward:
@@ -130,14 +141,14 @@ def count_flops(
 
 @contextmanager
 def _counting(
-    count: Count, may_recompute: Callable[[], bool], is_left_out: Callable[[], bool] = bool
+    count: Count, is_recomputed: Callable[[], bool], is_left_out: Callable[[], bool] = bool
 ) -> Iterator[None]:
     def add(operator: Any, *call: Any) -> None:
         if is_left_out():
             return
         if (flops := operator_flops(operator, *call)) is None:
             count.uncounted.add(str(operator))
-        elif may_recompute() and torch.is_grad_enabled():  # only in a checkpoint's forward
+        elif is_recomputed():
             count.recomputed += flops
         else:
             count.flops += flops

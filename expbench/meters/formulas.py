@@ -51,6 +51,7 @@ _BY_SHAPES: dict[str, Callable[..., int]] = {
     "aten.addmv": lambda _, matrix, *__, **___: _vector_product(matrix),
     "aten._grouped_mm": _grouped_product,
     "aten._scaled_grouped_mm": _grouped_product,
+    "expbench.grouped_mm": _grouped_product,
     "transformers.grouped_mm_fallback": _grouped_product,
     "transformers.grouped_mm_fallback_backward": lambda *a, **_: 2 * _grouped_product(*a),
 }

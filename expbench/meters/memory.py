@@ -18,13 +18,13 @@ from expbench.compat.allocator import (
     record_cuda_history,
     write_cuda_snapshot,
 )
+from expbench.compat.modules import inner_tensors
 from expbench.config.machine import peak_rss_bytes
 from expbench.config.warnings import no_memory_timeline
 from expbench.engine.optimizer import optimizer_state
 from expbench.engine.step import TrainStep
 from expbench.meters.base import Measured, Meter
 from expbench.models.nested import tensors_in
-from expbench.parallel.parameters import local_part
 from expbench.results.records import RankRecord
 from expbench.results.schema import MemoryTimeline
 from expbench.runtime.context import RankContext
@@ -226,6 +226,7 @@ def _changes(
 
 
 def storages(tensors: object, device: torch.device) -> dict[int, int]:
-    parts = (local_part(tensor) for tensor in tensors_in(tensors) if tensor.layout == torch.strided)
+    dense = (tensor for tensor in tensors_in(tensors) if tensor.layout == torch.strided)
+    parts = (part for tensor in dense for part in inner_tensors(tensor))
     found = (part.untyped_storage() for part in parts if part.device.type == device.type)
     return {storage.data_ptr(): storage.nbytes() for storage in found}

@@ -81,8 +81,9 @@ def _bytes_sent_in_a_step(step: TrainStep) -> dict[int, float]:
         elif "broadcast" in op and next_rank != arguments.get("root_rank", arguments.get("src")):
             sent[ranks[next_rank]] += count
         elif "alltoall" in op:
-            for peer in ranks:
-                sent[peer] += count / size
+            rows = arguments.get("input_split_sizes") or [1] * size
+            for peer, own in zip(ranks, rows, strict=True):
+                sent[peer] += count * own / (sum(rows) or 1)
         elif "send" in op:
             sent[ranks[arguments["dst"]]] += count
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from torch import nn
 
@@ -33,6 +34,11 @@ def part_names(model: nn.Module) -> list[str]:
                 yield prefix + name
 
     return _owning_their_parameters(model, list(callable_children(model, "")))
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Whether a module's name fits a plan's pattern, in which `*` stands for one part."""
+    return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)
 
 
 def _owning_their_parameters(model: nn.Module, names: list[str]) -> list[str]:

@@ -6,6 +6,8 @@ from torch import nn
 
 from expbench.config.errors import Conflict
 from expbench.config.schema import Job
+from expbench.models.blocks import matches
+from expbench.models.experts import expert_modules
 
 _OUR_PLANS = {
     "bert": {
@@ -43,6 +45,9 @@ def tp_plan(model: Any, job: Job) -> dict[str, str] | None:
     names = {module: name for name, module in model.named_modules()}
     prefix = f"{names[model.base_model]}." if model.base_model is not model else ""
     plan = {prefix + pattern: style for pattern, style in base.items()}
+    # By full name, since a pattern may fit the dense layers of a mixture of experts and no others.
+    plan = {name: plan[key] for key in plan for name in names.values() if matches(name, key)}
+    plan |= {name: "experts" for name, x in expert_modules(model).items() if _is_swiglu(x, job)}
     if job.parallelism.sequence_parallel and config.model_type not in _OUR_PLANS:
         # Attention reads the sequence length from its input, so it needs the full sequence.
         columns = [pattern for pattern, style in plan.items() if style.startswith("colwise")]
@@ -52,3 +57,11 @@ def tp_plan(model: Any, job: Job) -> dict[str, str] | None:
     if isinstance(head := model.get_output_embeddings(), nn.Linear):
         plan[names[head]] = "head"
     return plan
+
+
+def _is_swiglu(experts: Any, job: Job) -> bool:
+    """Whether the experts have the layout of ours, and tp can split it. Others stay whole."""
+    if {name for name, _ in experts.named_parameters()} != {"gate_up_proj", "down_proj"}:
+        return False
+    layout = getattr(experts, "is_concatenated", True), getattr(experts, "is_transposed", False)
+    return layout == (True, False) and experts.down_proj.shape[-1] % job.dims.tp == 0

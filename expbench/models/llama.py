@@ -1,11 +1,14 @@
 """A compact Llama-style decoder."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from expbench.config.schema import Job
-from expbench.models.language import random_tokens, token_loss
+from expbench.models.language import next_token_batches, token_loss
 from expbench.models.workload import Workload
 
 # As in Llama 3's published config.
@@ -31,26 +34,32 @@ TP_PLAN = {
 def build(job: Job) -> Workload:
     with torch.device("meta"):
         model = Llama(**job.model.args)
-
-    def batch(size: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:
-        tokens = random_tokens(job.model.args["vocab_size"], size, job.seq_len + 1, generator)
-        return tokens[:, :-1], tokens[:, 1:]
-
-    args, plan = job.model.args, dict(TP_PLAN)
-    if job.dims.tp > args["kv_heads"]:
-        for name in ("key", "value"):
-            plan[f"layers.*.attention.{name}"] = f"colwise_{args['kv_heads']}_heads"
+    prepare_attention(model, job)
     # A pipeline never cuts a block, and has the embedding, the norm and the head besides.
-    blocks = [Attention, SwiGLU] if job.stages > args["layers"] + 3 else None
+    blocks = [Attention, SwiGLU] if job.stages > job.model.args["layers"] + 3 else None
     return Workload(
         model,
-        batch,
+        next_token_batches(job.model.args["vocab_size"], job.seq_len),
         token_loss,
         init_weights,
         blocks=blocks,
-        tp_plan=plan,
+        tp_plan=tp_plan(job),
         tokens_per_sample=job.seq_len,
     )
+
+
+def tp_plan(job: Job) -> dict[str, str]:
+    plan, kv_heads = dict(TP_PLAN), job.model.args["kv_heads"]
+    if job.dims.tp > kv_heads:
+        for name in ("key", "value"):
+            plan[f"layers.*.attention.{name}"] = f"colwise_{kv_heads}_heads"
+    return plan
+
+
+def prepare_attention(model: nn.Module, job: Job) -> None:
+    for module in model.modules():
+        if isinstance(module, Attention):
+            module.repeats_heads = job.dims.cp == 1  # or cp would send every copy
 
 
 class Llama(nn.Module):
@@ -63,18 +72,20 @@ class Llama(nn.Module):
         kv_heads: int,
         ffn_width: int,
         tied_head: bool,
+        make_block: Callable[[], nn.Module] | None = None,
     ) -> None:
         super().__init__()
+        make_block = make_block or partial(Block, width, heads, kv_heads, ffn_width)
         self.head_width = width // heads
         self.embedding = nn.Embedding(vocab_size, width)
-        self.layers = nn.ModuleList(Block(width, heads, kv_heads, ffn_width) for _ in range(layers))
+        self.layers = nn.ModuleList(make_block() for _ in range(layers))
         self.norm = nn.RMSNorm(width, eps=NORM_EPS)
         self.head = nn.Linear(width, vocab_size, bias=False)
         if tied_head:
             self.head.weight = self.embedding.weight
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        cos, sin = rotary_angles(tokens.shape[1], self.head_width, tokens.device)
+    def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        cos, sin = rotary_angles(tokens.shape[1], self.head_width, tokens.device, position_ids)
         hidden = self.embedding(tokens)
         for layer in self.layers:
             hidden = layer(hidden, cos, sin)
@@ -95,13 +106,20 @@ class Block(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int, heads: int, kv_heads: int) -> None:
+    repeats_heads = True  # because enable_gqa makes some kernels fall back to the slow math backend
+
+    def __init__(
+        self, width: int, heads: int, kv_heads: int, head_width: int = 0, qk_norm: bool = False
+    ) -> None:
         super().__init__()
-        self.head_width = width // heads
-        self.query = nn.Linear(width, width, bias=False)
+        self.head_width = head_width or width // heads
+        self.query = nn.Linear(width, heads * self.head_width, bias=False)
         self.key = nn.Linear(width, kv_heads * self.head_width, bias=False)
         self.value = nn.Linear(width, kv_heads * self.head_width, bias=False)
-        self.out = nn.Linear(width, width, bias=False)
+        self.out = nn.Linear(heads * self.head_width, width, bias=False)
+        self.query_norm, self.key_norm = (
+            nn.RMSNorm(self.head_width, eps=NORM_EPS) if qk_norm else None for _ in range(2)
+        )
 
     def forward(self, hidden: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         # The number of heads is inferred, because tensor parallelism gives each rank a subset.
@@ -109,12 +127,15 @@ class Attention(nn.Module):
             projection(hidden).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
             for projection in (self.query, self.key, self.value)
         )
+        if self.query_norm and self.key_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
         query, key = rotate(query, cos, sin), rotate(key, cos, sin)
-        # Repeated by hand, because enable_gqa makes some kernels fall back to the slow math
-        # backend.
-        group = query.shape[1] // key.shape[1]
-        key, value = (tensor.repeat_interleave(group, dim=1) for tensor in (key, value))
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        if self.repeats_heads:
+            group = query.shape[1] // key.shape[1]
+            key, value = (tensor.repeat_interleave(group, dim=1) for tensor in (key, value))
+        mixed = F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=not self.repeats_heads
+        )
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -129,10 +150,15 @@ class SwiGLU(nn.Module):
         return self.down(F.silu(self.gate(hidden)) * self.up(hidden))
 
 
-def rotary_angles(length: int, head_width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+def rotary_angles(
+    length: int, head_width: int, device: torch.device, position_ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Recomputes the angles in fp32, because a buffer would be cast along with a bf16 model."""
     frequencies = ROPE_BASE ** -(torch.arange(0, head_width, 2, device=device) / head_width)
-    angles = torch.arange(length, device=device)[:, None] * frequencies
+    positions = (
+        torch.arange(length, device=device) if position_ids is None else position_ids[:, None]
+    )
+    angles = positions[..., None] * frequencies
     return angles.cos(), angles.sin()
 
 

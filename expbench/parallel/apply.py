@@ -1,13 +1,13 @@
 """Applying a job's parallelism to a workload."""
 
 import pkgutil
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from torch import nn
 
-from expbench.compat.compiler import separate_compilation
+from expbench.compat.compiler import overlap_tensor_parallel, separate_compilation
 from expbench.config.effects import by_key
 from expbench.config.keys import flatten, updated
 from expbench.config.schema import Job
@@ -15,11 +15,15 @@ from expbench.config.strategies import STRATEGIES, unused_strategy_keys
 from expbench.models.batches import Batch
 from expbench.models.blocks import part_names
 from expbench.models.workload import Workload
+from expbench.parallel.attention import on_local_heads, replacing_attention
 from expbench.parallel.base import DataParallel
 from expbench.parallel.call_order import CallOrder
-from expbench.parallel.checkpointing import apply_checkpointing, checkpointed_blocks
+from expbench.parallel.checkpointing import apply_checkpointing, checkpointed_blocks, is_selective
+from expbench.parallel.context.attention import attention_across
 from expbench.parallel.contexts import Context
 from expbench.parallel.dtypes import mixed_dtypes
+from expbench.parallel.expert import apply_expert_parallel, complete_token_means
+from expbench.parallel.float8 import convert_to_float8
 from expbench.parallel.fsdp import give_scalars_a_dimension
 from expbench.parallel.materialize import materialize, materialize_parts
 from expbench.parallel.mesh import Mesh
@@ -46,7 +50,7 @@ def data_parallel_strategy(job: Job, mesh: Mesh) -> DataParallel:
 
 @dataclass(frozen=True)
 class Parallelizer:
-    """Applies, in order: tensor parallelism, pipelining, checkpointing, compilation, sharding.
+    """Applies, in order: float8, tp, ep, cp, pipelining, checkpointing, compilation, sharding.
 
     Data-parallel wrappers such as DDP come last.
     """
@@ -61,17 +65,34 @@ class Parallelizer:
     def whole_model(self) -> ParallelModel:
         model = self.workload.module
         self._reshape_scalars()
-        self._apply_tensor_parallel()
+        self._split_layers()
         parts = list(map(model.get_submodule, part_names(model))) if self.workload.step else []
         blocks = self._checkpoint_and_compile(model, parts)
         if self.workload.step:
             self.strategy.shard_parts(model, blocks, parts)
         else:
             self.strategy.shard(model, blocks)
-        materialize(self.workload, self.mesh.device, self.job.train.seed)
+        materialize(
+            self.workload, self.mesh.device, self.job.train.seed, self.job.parallelism.offloads
+        )
         if self.workload.step:
             return self._with_call_order(self.strategy.wrap_parts(model, parts))
         return self._with_call_order(self.strategy.wrap(model, blocks))
+
+    def attention(self) -> Context:
+        """The context that every forward and backward has to run in."""
+        is_packed = self.job.dims.tp > 1 and "packed_qkv" in (self.workload.tp_plan or {}).values()
+
+        @contextmanager
+        def context() -> Iterator[None]:
+            with ExitStack() as contexts:
+                if self.mesh.context:
+                    contexts.enter_context(attention_across(self.mesh.context, self.job))
+                if is_packed:
+                    contexts.enter_context(replacing_attention(on_local_heads))
+                yield
+
+        return context if is_packed or self.mesh.context else nullcontext
 
     def pipeline(
         self, example: Batch, autocast: Context, earlier: PipelinePlan | None
@@ -86,10 +107,10 @@ class Parallelizer:
         dtype = mixed_dtypes(job.parallelism)[0]
         with autocast():
             trace = trace_model(workload, self.blocks, example, mesh.device, dtype)
-        self._apply_tensor_parallel()
+        self._split_layers()
 
         def costs() -> Costs:
-            with autocast(), _trial_compilation(job):
+            with autocast(), self.attention()(), _trial_compilation(job):
                 return measure_costs(trace, example, job, mesh, self._checkpoint_and_compile)
 
         starts, plan = cut_model(trace.pieces, self.blocks, job, costs, earlier)
@@ -98,20 +119,31 @@ class Parallelizer:
         for stage in stages.values():
             self.strategy.shard(stage, self._checkpoint_and_compile(stage.graph))
         parts: list[nn.Module] = [stage.graph for stage in stages.values()]
-        materialize_parts(workload, parts, tied, mesh.device, job.train.seed)
+        materialize_parts(
+            workload, parts, tied, mesh.device, job.train.seed, job.parallelism.offloads
+        )
 
         pipeline = Pipeline(stages, trace.parameters_by_stage(starts), plan, job, mesh)
         module = nn.ModuleList(stages.values())
         _free_other_stages(workload.module, module)
-        return ParallelModel(module, parts, hidden_state=pipeline.buffers, pipeline=pipeline)
+        model = self.strategy.wrap_stages(module, parts)
+        return replace(model, hidden_state=pipeline.buffers, pipeline=pipeline)
 
     def _reshape_scalars(self) -> None:
         if self.job.parallelism.shards_parameters:
             give_scalars_a_dimension(self.workload.module)
 
-    def _apply_tensor_parallel(self) -> None:
-        if self.mesh.tensor is not None:
-            apply_tensor_parallel(self.workload, self.blocks, self.job, self.mesh.tensor)
+    def _split_layers(self) -> None:
+        model, job, mesh = self.workload.module, self.job, self.mesh
+        if job.train.precision == "float8":
+            convert_to_float8(model, self.blocks, job)
+        if mesh.tensor is not None:
+            apply_tensor_parallel(self.workload, self.blocks, job, mesh.tensor)
+            if job.parallelism.async_tp:
+                overlap_tensor_parallel(mesh.tensor)
+        if mesh.expert is not None:
+            apply_expert_parallel(model, job, mesh)
+        complete_token_means(model, job, mesh)
 
     def _with_call_order(self, model: ParallelModel) -> ParallelModel:
         job, units = self.job, self.strategy.gathering_modules(model.module)
@@ -129,7 +161,9 @@ class Parallelizer:
         """Takes a model or a stage, and returns its blocks."""
         modules = dict(model.named_modules())
         blocks = [modules[name] for name in self.blocks if name in modules]
-        apply_checkpointing(model, checkpointed_blocks(self.blocks, self.job))
+        apply_checkpointing(
+            model, checkpointed_blocks(self.blocks, self.job), is_selective(self.job)
+        )
         self.compile(model, blocks, parts)
         return blocks
 

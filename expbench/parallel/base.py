@@ -23,8 +23,12 @@ class DataParallel:
         """Called on the model, or on each pipeline stage, before meta weights are allocated."""
 
     def wrap(self, model: nn.Module, blocks: Sequence[nn.Module]) -> ParallelModel:
-        """Called once the weights are on the device. Not called in a pipeline."""
+        """Called once the weights are on the device."""
         return ParallelModel(model, [model])
+
+    def wrap_stages(self, stages: nn.Module, parts: list[nn.Module]) -> ParallelModel:
+        """In place of `wrap`, for this rank's stages of a pipeline."""
+        return ParallelModel(stages, parts)
 
     def shard_parts(
         self, root: nn.Module, blocks: Sequence[nn.Module], parts: Sequence[nn.Module]

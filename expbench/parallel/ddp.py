@@ -16,12 +16,19 @@ from torch.optim import Optimizer
 from expbench.compat.modules import ddp_bucket_bytes
 from expbench.config.strategies import POWERSGD_PLAIN_STEPS
 from expbench.parallel.base import DataParallel
+from expbench.parallel.buckets import GradientBuckets
+from expbench.parallel.dtypes import DTYPES
 from expbench.parallel.model import ParallelModel
 from expbench.parallel.partwise import PartwiseDdp
+from expbench.parallel.zero import ShardedOptimizer
+
+_TORCHS_BUCKET_MB = 25
 
 
 class Ddp(DataParallel):
     def wrap(self, model: nn.Module, blocks: Sequence[nn.Module]) -> ParallelModel:
+        if not self.job.wraps_in_ddp:
+            return self.wrap_stages(model, [model])
         options, group = self.job.parallelism, self.mesh.shard.get_group()
         wrapped = DistributedDataParallel(
             model,
@@ -51,6 +58,17 @@ class Ddp(DataParallel):
             bucket_bytes=partial(ddp_bucket_bytes, wrapped),
         )
 
+    def wrap_stages(self, stages: nn.Module, parts: list[nn.Module]) -> ParallelModel:
+        job, options = self.job, self.job.parallelism
+        if options.skips_collectives or job.train.mode == "forward":
+            return super().wrap_stages(stages, parts)
+        cap_bytes = (options.bucket_cap_mb or _TORCHS_BUCKET_MB) * 2**20
+        dtype = DTYPES.get(options.comm_hook)
+        buckets = GradientBuckets(parts, self._group_of, job.microbatches, cap_bytes, dtype)
+        return ParallelModel(
+            stages, parts, bucket_bytes=buckets.sizes, finish_backward=buckets.finish
+        )
+
     def wrap_parts(self, model: nn.Module, parts: Sequence[nn.Module]) -> ParallelModel:
         group = None if self.job.parallelism.skips_collectives else self.mesh.shard.get_group()
         ddp = PartwiseDdp(model, parts, lambda module: self.wrap(module, ()), group, self.job)
@@ -65,10 +83,18 @@ class Ddp(DataParallel):
             check_steps=ddp.check_steps,
         )
 
+    def _group_of(self, parameter: nn.Parameter) -> dist.ProcessGroup:
+        mesh = self.mesh
+        if mesh.expert_shard and getattr(parameter, "device_mesh", None) == mesh.expert:
+            return mesh.expert_shard.get_group()
+        return mesh.shard.get_group()
+
 
 class Zero1(Ddp):
     def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
         """Gives ZeRO our optimizer, which has no state yet, to use for this rank's shard."""
+        if not self.job.wraps_in_ddp:
+            return ShardedOptimizer(super().wrap_optimizer(optimizer), self._group_of)
 
         def with_local_groups(groups: list[dict[str, Any]]) -> Optimizer:
             optimizer.param_groups = groups

@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from expbench.compat.modules import make_fsdp_root
 from expbench.config.errors import Conflict
 from expbench.config.schema import Parallelism
+from expbench.models.experts import expert_count, expert_modules
 from expbench.parallel.base import DataParallel
 from expbench.parallel.dtypes import mixed_dtypes
 from expbench.parallel.mesh import Mesh
@@ -19,14 +27,21 @@ from expbench.parallel.parameters import replace_parameters
 class Fsdp(DataParallel):
     def shard(self, root: nn.Module, blocks: Sequence[nn.Module]) -> None:
         options, mesh = self.job.parallelism, self.mesh.shard
-        policy = MixedPrecisionPolicy(*mixed_dtypes(options))
         # Only backward frees a unit that stayed unsharded, so without it every unit must reshard.
         no_backward = self.job.train.mode == "forward"
         # A pipeline would otherwise gather each block again for every microbatch.
         reshard = no_backward or (options.reshard_after_forward and self.mesh.pipeline is None)
+        if expert_mesh := self.mesh.expert_shard:
+            for experts in expert_modules(root).values():
+                # A rank may have fewer experts than there are shards.
+                dim = int(
+                    expert_count(experts) // self.job.dims.ep % self.job.dims.expert_shard > 0
+                )
+                keeps = options.wrap == "root" and not no_backward
+                self._shard_unit(experts, expert_mesh, reshard and not keeps, dim)
         for block in units(blocks, options):
-            fully_shard(block, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
-        fully_shard(root, mesh=mesh, mp_policy=policy, reshard_after_forward=no_backward)
+            self._shard_unit(block, mesh, reshard)
+        self._shard_unit(root, mesh, no_backward)
 
     def shard_parts(
         self, root: nn.Module, blocks: Sequence[nn.Module], parts: Sequence[nn.Module]
@@ -41,10 +56,9 @@ class Fsdp(DataParallel):
                 f"FSDP cannot gather {left[0]}, which belongs to no single child of a module that "
                 "has no forward: use parallelism=ddp or zero1."
             )
-        policy = MixedPrecisionPolicy(*mixed_dtypes(options))
         # After a forward with no backward, a unit that stayed gathered would miss the next update.
         for unit in filter(chosen.__contains__, reversed(order)):
-            fully_shard(unit, mesh=self.mesh.shard, mp_policy=policy, reshard_after_forward=True)
+            self._shard_unit(unit, self.mesh.shard, reshard=True)
 
     def wrap_parts(self, model: nn.Module, parts: Sequence[nn.Module]) -> ParallelModel:
         if isinstance(model, FSDPModule):
@@ -53,6 +67,17 @@ class Fsdp(DataParallel):
 
     def gathering_modules(self, model: nn.Module) -> list[nn.Module]:
         return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+    def _shard_unit(self, unit: nn.Module, mesh: DeviceMesh, reshard: bool, dim: int = 0) -> None:
+        options, is_pinned = self.job.parallelism, self.mesh.device.type != "cpu"
+        fully_shard(
+            unit,
+            mesh=mesh,
+            reshard_after_forward=reshard,
+            shard_placement_fn=lambda _: Shard(dim),
+            mp_policy=MixedPrecisionPolicy(*mixed_dtypes(options)),
+            offload_policy=CPUOffloadPolicy(is_pinned) if options.offload else OffloadPolicy(),
+        )
 
 
 def units(blocks: Sequence[nn.Module], options: Parallelism) -> list[nn.Module]:

@@ -17,9 +17,10 @@ from expbench.parallel.parameters import call_with, local_part
 _UNSET_BYTE = 0xA5  # integers and booleans have no NaN
 
 
-def materialize(workload: Workload, device: torch.device, seed: int) -> None:
+def materialize(workload: Workload, device: torch.device, seed: int, offload: bool = False) -> None:
+    """With `offload`, the parameters stay in the host's memory."""
     model = workload.module
-    if empty := _allocate(model, device):
+    if empty := _allocate(model, device, offload):
         _initialize(workload, seed)
         _check_initialized(model, empty)
 
@@ -30,13 +31,14 @@ def materialize_parts(
     first_name: Mapping[str, str],
     device: torch.device,
     seed: int,
+    offload: bool = False,
 ) -> None:
     """Initializes only the pipeline stages that this rank runs. They use the model's own names.
 
     The model's init function needs the full model, so it runs with the stages' tensors swapped in,
     and skips the tensors that are still on meta.
     """
-    empty = [_allocate(part, device) for part in parts]
+    empty = [_allocate(part, device, offload) for part in parts]
     if not any(empty):
         return
     copies: dict[str, list[Tensor]] = defaultdict(list)
@@ -55,17 +57,23 @@ def materialize_parts(
         _check_initialized(part, names)
 
 
-def _allocate(model: nn.Module, device: torch.device) -> list[str]:
+def _allocate(model: nn.Module, device: torch.device, offload: bool) -> list[str]:
     """Moves the model to the device, and returns the names of its uninitialized tensors."""
     empty = {name: tensor for name, tensor in _named_tensors(model) if tensor.is_meta}
     for tensor in empty.values():
         if tensor.is_meta:  # false if it is tied to a tensor that was just allocated
-            allocated = torch.empty_like(tensor, device=device)
+            on_host = offload and isinstance(tensor, nn.Parameter)
+            allocated = torch.empty_like(tensor, device="cpu" if on_host else device)
             _mark_unset(local_part(allocated))
             if isinstance(tensor, nn.Parameter):
                 allocated = nn.Parameter(allocated, tensor.requires_grad)
             torch.utils.swap_tensors(tensor, allocated)  # in place, so that tied weights stay tied
-    model.to(device)
+    if offload:
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(device))
+    else:
+        model.to(device)
     return list(empty)
 
 
@@ -130,9 +138,11 @@ class _ShardInvariantInit(TorchDispatchMode):
         seed = int(torch.randint(2**31, (), generator=self._seeds))
         if target.is_meta:
             return target
-        generator = kwargs.get("generator") or torch.Generator(target.device).manual_seed(seed)
+        # An offloaded shard is drawn where it would be without offloading.
+        device = target.device_mesh.device_type if isinstance(target, DTensor) else target.device
+        generator = kwargs.get("generator") or torch.Generator(device).manual_seed(seed)
         dtype = torch.promote_types(target.dtype, torch.float32)
-        full = torch.empty(target.shape, dtype=dtype, device=target.device)
+        full = torch.empty(target.shape, dtype=dtype, device=device)
         func(full, *options, generator=generator)
         if isinstance(target, DTensor):
             mesh, placements = target.device_mesh, target.placements

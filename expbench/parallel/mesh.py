@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from expbench.config.dims import SHARD_AXES, ParallelDims
+from expbench.config.dims import ParallelDims
 
 Value = TypeVar("Value")
 
@@ -21,19 +21,33 @@ class Mesh:
     shard: DeviceMesh  # what the data-parallel strategy works on; two-dimensional under HSDP
     tensor: DeviceMesh | None
     pipeline: DeviceMesh | None
+    context: DeviceMesh | None
+    expert: DeviceMesh | None
+    expert_shard: DeviceMesh | None  # `shard`, for the experts under expert parallelism
 
 
 def build_mesh(dims: ParallelDims, device: torch.device) -> Mesh:
-    # Even a single rank has a data axis, so that every strategy has a group to work on.
-    axes = {name: size for name, size in dims.sizes.items() if size > 1 or name == "data"}
-    full = init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+    """cp and ep each group the same ranks in another way, so each has a mesh of its own."""
+
+    def mesh_of(**inner: int) -> DeviceMesh:
+        sizes = {"pp": dims.pp, "replicate": dims.replicate, **inner}
+        # Even a single rank has a data axis, so that every strategy has a group to work on.
+        axes = {name: size for name, size in sizes.items() if size > 1 or name == "data"}
+        return init_device_mesh(device.type, tuple(axes.values()), mesh_dim_names=tuple(axes))
+
+    full = mesh_of(data=dims.shard, tp=dims.tp)
+    sparse = mesh_of(data=dims.expert_shard, ep=dims.ep) if dims.ep > 1 else None
+    shard_axes = ("replicate", "data") if dims.replicate > 1 else ("data",)
     return Mesh(
         device,
         full,
         batch_index=dims.batch_index(dist.get_rank()),
-        shard=full[tuple(name for name in SHARD_AXES if name in axes)],
-        tensor=full["tp"] if "tp" in axes else None,
-        pipeline=full["pp"] if "pp" in axes else None,
+        shard=full[shard_axes],
+        tensor=full["tp"] if dims.tp > 1 else None,
+        pipeline=full["pp"] if dims.pp > 1 else None,
+        context=mesh_of(data=dims.data, cp=dims.cp, tp=dims.tp)["cp"] if dims.cp > 1 else None,
+        expert=sparse["ep"] if sparse else None,
+        expert_shard=sparse[shard_axes] if sparse else None,
     )
 
 

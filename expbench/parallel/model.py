@@ -25,6 +25,7 @@ class ParallelModel:
     clip_gradients: Callable[[float], object] | None = None  # if the wrapper must do that itself
     pipeline: Pipeline | None = None
     around_step: Context = nullcontext  # entered around each step's forwards and backwards
+    finish_backward: Callable[[], None] | None = None  # completes the reduction of the gradients
     # Called on every rank after the timed steps. It raises if they were not valid.
     check_steps: Callable[[], Iterable[JobWarning]] = tuple
 

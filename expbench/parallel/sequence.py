@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+from torch.distributed.tensor import Replicate, Shard
 
 from expbench.config.errors import Conflict
-from expbench.parallel.styles import convert_first_input
+from expbench.models.experts import expert_modules
+from expbench.parallel.styles import convert_first_input, moved
 
 SLICED = Shard(1)  # the sequence dimension of (batch, sequence, width)
 _FIX = "use parallelism.sequence_parallel=false"
@@ -27,34 +28,33 @@ def position_wise_styles(
     """
     if len({name.rpartition(".")[0] for name in blocks}) != 1:
         raise Conflict(f"Sequence parallelism needs one list of repeated blocks: {_FIX}.")
-    styles = {}
+    styles, mixtures = {}, [name.rpartition(".")[0] for name in expert_modules(model)]
     for block in blocks:
         for name, module in model.get_submodule(block).named_modules(prefix=block):
             if name in planned or is_inside(name, regions) or not [*module.parameters(False)]:
                 continue
-            if any(module.children()):
+            if is_inside(name, mixtures):  # where tokens may have lost their sequence dimension
+                styles[name] = "local_rows"
+            elif any(module.children()):
                 raise Conflict(f"{name} holds both parameters and modules: {_FIX}.")
-            styles[name] = "replicated_with_grad_allreduce"
+            else:
+                styles[name] = "replicated_with_grad_allreduce"
     return styles
 
 
 def split_between(blocks: Sequence[nn.Module], mesh: DeviceMesh) -> None:
-    def move(hidden: Tensor, source: Placement, target: Placement) -> Tensor:
-        dtensor = DTensor.from_local(hidden, mesh, [source], run_check=False)
-        return dtensor.redistribute(placements=[target]).to_local()
-
     def split(hidden: Tensor) -> Tensor:
         if hidden.shape[1] % mesh.size():
             raise Conflict(
                 f"Sequence length {hidden.shape[1]} does not divide among parallelism.tp="
                 f"{mesh.size()} ranks: make it a multiple, or {_FIX}."
             )
-        return move(hidden, Replicate(), SLICED)
+        return moved(hidden, mesh, Replicate(), SLICED)
 
     def join(block: nn.Module, inputs: Any, output: Any) -> Any:
         if isinstance(output, Tensor):
-            return move(output, SLICED, Replicate())
-        return (move(output[0], SLICED, Replicate()), *output[1:])
+            return moved(output, mesh, SLICED, Replicate())
+        return (moved(output[0], mesh, SLICED, Replicate()), *output[1:])
 
     convert_first_input(blocks[0], split)
     blocks[-1].register_forward_hook(join)

@@ -1,10 +1,12 @@
 """The parallel styles that torch lacks."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import (
@@ -16,8 +18,10 @@ from torch.distributed.tensor import (
     distribute_tensor,
 )
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.func import functional_call
 
 from expbench.compat.styles import CustomStyle
+from expbench.config.errors import Conflict
 
 
 @dataclass
@@ -59,6 +63,69 @@ class SharedHeadsColwise(CustomStyle):
 
 
 @dataclass
+class PackedColwise(CustomStyle):
+    """ColwiseParallel for an nn.Linear that packs query, key and value, as in nanoGPT.
+
+    A rank needs its own heads from each of the three. They are DTensors of the full width, so the
+    model's own head count and reshapes stay right.
+    """
+
+    source: Placement
+
+    def apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
+        local, names = weightless_copy(module), [name for name, _ in module.named_parameters()]
+        for name in names:
+            distribute_parameter(module, name, lambda p: p.unflatten(0, (3, -1)), 1, device_mesh)
+
+        def forward(layer: Any, hidden: Tensor) -> _Packed:
+            whole = _replicated(hidden, self.source, device_mesh)
+            own = {name: getattr(layer, name).to_local().flatten(0, 1) for name in names}
+            output = functional_call(local, own, whole.to_local(grad_placements=[Partial()]))
+            output = output.unflatten(-1, (3, -1))
+            return _Packed(DTensor.from_local(output, device_mesh, [Shard(output.ndim - 1)]))
+
+        module.forward = MethodType(forward, module)
+        return module
+
+
+class _Packed:
+    """The output of PackedColwise, which no placement describes until it has been taken apart."""
+
+    def __init__(self, stacked: Tensor) -> None:
+        self._stacked = stacked  # (..., 3, width)
+
+    def split(self, size: int | list[int], dim: int) -> tuple[Tensor, ...]:
+        width = self._stacked.shape[-1]
+        return self.chunk(3 if size in (width, [width] * 3, (width,) * 3) else 0, dim)
+
+    def chunk(self, chunks: int, dim: int) -> tuple[Tensor, ...]:
+        if chunks != 3 or dim not in (-1, self._stacked.ndim - 2):
+            raise Conflict("packed_qkv needs three equal parts: use colwise_gather_output.")
+        return tuple(self._stacked.select(-2, index) for index in range(3))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return self._stacked.reshape(*shape)
+
+    view = reshape
+
+
+class LocalRows(CustomStyle):
+    """For a module that each rank applies to different tokens, whatever its inputs and outputs."""
+
+    def apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
+        local, names = weightless_copy(module), [name for name, _ in module.named_parameters()]
+        for name in names:
+            distribute_parameter(module, name, lambda p: p, None, device_mesh)
+
+        def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+            own = {n: getattr(layer, n).to_local(grad_placements=[Partial()]) for n in names}
+            return functional_call(local, own, args, kwargs)
+
+        module.forward = MethodType(forward, module)
+        return module
+
+
+@dataclass
 class Conv1DColwise(CustomStyle):
     """ColwiseParallel for transformers' Conv1D, which is a Linear with a transposed weight.
 
@@ -70,7 +137,7 @@ class Conv1DColwise(CustomStyle):
 
     def apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
         for name in ("weight", "bias"):
-            _distribute_parameter(
+            distribute_parameter(
                 module, name, lambda p: p.unflatten(-1, (self.packed, -1)), -1, device_mesh
             )
 
@@ -90,8 +157,8 @@ class Conv1DRowwise(CustomStyle):
     target: Placement
 
     def apply(self, module: Any, device_mesh: DeviceMesh) -> nn.Module:
-        _distribute_parameter(module, "weight", lambda p: p, 0, device_mesh)
-        _distribute_parameter(module, "bias", lambda p: p, None, device_mesh)
+        distribute_parameter(module, "weight", lambda p: p, 0, device_mesh)
+        distribute_parameter(module, "bias", lambda p: p, None, device_mesh)
 
         def forward(layer: Any, hidden: Tensor) -> Tensor:
             partial_sum = DTensor.from_local(
@@ -114,13 +181,24 @@ def convert_first_input(module: nn.Module, convert: Callable[[Tensor], Tensor]) 
     module.register_forward_pre_hook(hook, with_kwargs=True)
 
 
+def weightless_copy(module: nn.Module) -> Any:
+    """For running the module's own forward on a rank's parts of its weights."""
+    weights = {id(p): nn.Parameter(torch.empty(0, device="meta")) for p in module.parameters()}
+    return copy.deepcopy(module, weights)
+
+
+def moved(part: Tensor, mesh: DeviceMesh, source: Placement, target: Placement) -> Tensor:
+    dtensor = DTensor.from_local(part, mesh, [source], run_check=False)
+    return dtensor.redistribute(placements=[target]).to_local()
+
+
 def _replicated(hidden: Tensor, source: Placement, mesh: DeviceMesh) -> DTensor:
     if not isinstance(hidden, DTensor):
         hidden = DTensor.from_local(hidden, mesh, [source], run_check=False)
     return hidden.redistribute(placements=[Replicate()])
 
 
-def _distribute_parameter(
+def distribute_parameter(
     module: nn.Module,
     name: str,
     reshape: Callable[[Tensor], Tensor],

@@ -6,7 +6,6 @@ name of one. docs/parallelism.md lists the names.
 
 import re
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
@@ -22,13 +21,18 @@ from torch.distributed.tensor.parallel import (
 
 from expbench.config.errors import Conflict
 from expbench.config.schema import Job, Parallelism
+from expbench.models.blocks import matches
+from expbench.models.experts import expert_modules
 from expbench.models.workload import Workload, WorkloadError
 from expbench.parallel import sequence
+from expbench.parallel.expert import TensorParallelExperts
 from expbench.parallel.parameters import aliases, set_parameter
 from expbench.parallel.styles import (
     Conv1DColwise,
     Conv1DRowwise,
     Gpt2Attention,
+    LocalRows,
+    PackedColwise,
     SharedHeadsColwise,
     SharedInput,
 )
@@ -36,7 +40,7 @@ from expbench.parallel.styles import (
 STYLES = (
     *("colwise", "rowwise", "colwise_gather_output", "rowwise_split_input", "embedding_rowwise"),
     *("replicated_with_grad_allreduce", "replicate"),
-    *("head", "shared_input", "gpt2_attention", "gpt2_qkv"),
+    *("head", "shared_input", "gpt2_attention", "gpt2_qkv", "packed_qkv", "experts"),
 )
 _SHARED_HEADS = re.compile(r"colwise_([1-9]\d*)_heads")
 _REGIONS = ("shared_input", "gpt2_attention")  # their submodules see the full sequence
@@ -51,7 +55,7 @@ def planned_styles(workload: Workload, job: Job) -> dict[str, Any]:
     names = names if "" in workload.tp_plan else names[1:]  # `*` never matches the root
     styles: dict[str, Any] = {}
     for pattern, style in workload.tp_plan.items():
-        matching = [name for name in names if _matches(name, pattern)]
+        matching = [name for name in names if matches(name, pattern)]
         if not matching and not job.model.library:  # library plans list optional modules too
             raise WorkloadError(f"Workload.tp_plan names {pattern}, which matches no module.")
         styles |= dict.fromkeys(matching, style)
@@ -84,6 +88,8 @@ def apply_tensor_parallel(
     model, styles, tied = workload.module, planned_styles(workload, job), aliases(workload.module)
     sliced = blocks if job.parallelism.sequence_parallel else ()
     regions = [name for name, style in styles.items() if style in _REGIONS]
+    if job.dims.ep > 1:  # which splits the experts itself
+        styles |= dict.fromkeys(expert_modules(model), "replicate")
     if job.parallelism.sequence_parallel:
         styles |= sequence.position_wise_styles(model, blocks, styles, regions)
 
@@ -133,6 +139,12 @@ def _named_style(
             return Gpt2Attention(source)
         case "gpt2_qkv":
             return Conv1DColwise(source, packed=3)
+        case "packed_qkv":
+            return PackedColwise(source)
+        case "experts":
+            return TensorParallelExperts(takes_slice)
+        case "local_rows":
+            return LocalRows()
     return None
 
 
@@ -146,7 +158,3 @@ def _tie_again(model: nn.Module, names: Sequence[str]) -> None:
         )
     for name in names if split else ():
         set_parameter(model, name, next(iter(split.values())))
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)

@@ -74,6 +74,10 @@ def _measures_the_network(result: Result) -> bool:
     return has_several_nodes or result.job.model.name == "gradient_stack"
 
 
+def _has_mfu(result: Result) -> bool:
+    return result.throughput.mfu is not None
+
+
 def _is_adaptive(result: Result) -> bool:
     return result.launches_done > 0 and result.job.is_adaptive
 
@@ -147,6 +151,18 @@ METRICS = (
         in_csv=False,
     ),
     Metric("pipeline.measured_bubble", "share", column=Column(10, "bubble"), in_csv=False),
+    Metric("peak_of", "text", "throughput.peak_of", Column(7, "MFU of peak", _has_mfu)),
+    Metric("active_parameters", "count", "model.active_parameters"),
+    Metric("experts.imbalance", "ratio", column=Column(10, "expert imbalance")),
+    Metric("experts.rank_imbalance", "ratio"),
+    Metric("energy.joules_per_step", "J", tag="summary/joules_per_step"),
+    Metric(
+        "energy.tokens_per_joule",
+        "tokens/J",
+        column=Column(9, "tokens/J"),
+        tag="summary/tokens_per_joule",
+    ),
+    Metric("energy.clock_mhz", "MHz"),
     *(
         Metric(f"trace.{part}_ms", "ms", _traced_ms(part), tag=f"trace/{part}_ms", in_csv=False)
         for part in ("compute", "exposed_comm", "idle")
@@ -157,7 +173,7 @@ METRICS = (
 def table_columns(results: Sequence[Result]) -> dict[str, Metric]:
     """The metrics that at least one of these results has a value for, keyed by heading."""
     shown = {m.column: m for m in METRICS if m.column and any(map(m.cell, results))}
-    return {column.heading: shown[column] for column in sorted(shown)}
+    return {column.heading: shown[column] for column in sorted(shown, key=lambda x: x.position)}
 
 
 def summary_scalars(result: Result) -> dict[str, float]:

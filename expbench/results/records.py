@@ -58,6 +58,31 @@ class TrafficRecord:
 
 
 @dataclass
+class EnergyRecord:
+    """What one device drew, and how fast it ran, over all of a launch's timed steps."""
+
+    source: str
+    device: str  # the same for the ranks that share it
+    joules: float | None = None
+    clock_mhz: float | None = None
+    lowest_clock_mhz: float | None = None
+    throttled_share: float | None = None
+    throttle_reasons: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ExpertLoad:
+    """One layer's routing in one step."""
+
+    tokens: list[int]  # by expert
+    top_k: int
+    parameters: int  # of all its experts
+
+    def add(self, tokens: list[int]) -> None:
+        self.tokens = [sum(pair) for pair in zip(self.tokens, tokens, strict=True)]
+
+
+@dataclass
 class RankRecord:
     """One rank's measurements in one launch. Constants are only recorded in the first launch."""
 
@@ -89,6 +114,8 @@ class RankRecord:
     compile: CompileRecord | None = None
     pipeline: PipelinePlan | None = None
     warnings: list[StoredWarning] = field(default_factory=list)
+    energy: EnergyRecord | None = None
+    experts: dict[str, ExpertLoad] = field(default_factory=dict)  # by module
 
 
 @dataclass

@@ -79,6 +79,7 @@ class ModelFacts:
     hardware_flops_per_step: int | None = None  # with recomputation
     sample_shapes: list[list[int]] | None = None  # without the batch; empty if they vary
     loader_workers: int | None = None  # on each rank; None without a DataLoader
+    active_parameters: int | None = None  # those that one token uses, in a mixture of experts
 
     @property
     def shapes_of_a_sample(self) -> list[list[int]]:
@@ -161,6 +162,29 @@ class Throughput:
     mfu_causal: float | None = None
     hfu: float | None = None
     samples_per_step: float | None = None  # the mean, over all ranks
+    peak_of: str | None = None  # the dtype whose peak `peak_tflops` is, or the key that gave it
+
+
+@dataclass
+class Energy:
+    joules_per_step: float | None = None  # over all devices
+    tokens_per_joule: float | None = None
+    source: str | None = None
+    clock_mhz: float | None = None
+    lowest_clock_mhz: float | None = None
+    throttled_share: float | None = None  # of the timed steps, on the GPU where it is largest
+    throttle_reasons: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Experts:
+    """How evenly one step's tokens were routed. An imbalance is the largest load over the mean."""
+
+    imbalance: float
+    rank_imbalance: float | None  # among the ranks of expert parallelism
+    idle_share: float  # of the experts, which got no token
+    busiest_layer: str
+    busiest_expert: int
 
 
 @dataclass
@@ -283,6 +307,8 @@ class Result:
     phases_ms: Phases = field(default_factory=Phases)
     throughput: Throughput = field(default_factory=Throughput)
     memory: Memory = field(default_factory=Memory)
+    energy: Energy = field(default_factory=Energy)
+    experts: Experts | None = None
     compile: Compile = field(default_factory=Compile)
     communication: Communication = field(default_factory=Communication)
     collectives: list[Collective] = field(default_factory=list)

@@ -135,6 +135,9 @@ _EXPLANATIONS = {
     "attention, and the rank's log says why: try train.precision=bf16, or train.attention=auto.",
     "is not attached to a `Trainer`": "The LightningModule uses self.trainer, and a factory's has "
     "none: measure your training script instead, with script.path.",
+    "cached during selective activation checkpoint has been mutated": "The model changes a matrix "
+    "product's result in place, which selective checkpointing keeps: pass inplace=False, or use "
+    "parallelism.checkpointing=all.",
     "got an empty parameter list": "An optimizer got no parameters. If they are chosen by shape, "
     "as for Muon, note that fsdp1 flattens them: use parallelism=fsdp.",
     "does not support sparse gradients": "The model has sparse gradients, which the optimizer "

@@ -68,8 +68,11 @@ def join_process_group(
         return device, _beside_a_script(job, start, rank, store)
     # With plain "gloo" on a machine that has a GPU, DeviceMesh would make NCCL groups.
     backend = f"cpu:gloo,{job.device}:gloo" if job.shares_gpus else None
+    native = dist.get_default_backend_for_device(device)
+    if job.parallelism.offloads and not job.uses_gloo:  # clipping then reduces norms on the host
+        backend = f"cpu:gloo,{job.device}:{native}"
     dist.init_process_group(
-        backend or dist.get_default_backend_for_device(device),
+        backend or native,
         store=store,
         rank=rank,
         world_size=job.processes,

@@ -1,5 +1,7 @@
 """Preflight checks that need torch. Importing it takes seconds, so they run only if necessary."""
 
+import math
+
 import msgspec
 
 from expbench.clusters.probe import ask_torch
@@ -25,15 +27,18 @@ def check_backend(job: Job) -> None:
 def reads_tokens(job: Job) -> bool:
     """Returns False for a Hugging Face model whose input turns out not to be tokens.
 
-    Raises if the model cannot be built, or cannot be split for tensor parallelism.
+    Raises if the model cannot be built, or cannot be split along the job's axes.
     """
     model, options = job.model, job.parallelism
-    has_own_plan = model.is_custom and job.dims.tp > 1 and not job.revision
-    if model.library not in ("hf", "timm") and not has_own_plan:
+    ranks = math.lcm(job.dims.tp * job.dims.cp, job.dims.ep)
+    splits_own_model = model.is_custom and ranks > 1 and not job.revision
+    if model.library not in ("hf", "timm") and not splits_own_model:
         return True
     # Keep only the settings that affect the answer, so that many jobs share one cached query.
     split = Parallelism(
         tp=options.tp,
+        cp=options.cp,
+        ep=options.ep,
         sequence_parallel=options.sequence_parallel,
         loss_parallel=options.loss_parallel,
     )
@@ -41,7 +46,7 @@ def reads_tokens(job: Job) -> bool:
         model=updated(model, {"pretrained": False}),
         parallelism=split,
         train=Train(batch_size=2, global_batch_size=2, seq_len=job.train.seq_len),
-        world_size=job.dims.tp,
+        world_size=ranks,
         device="cpu",
     )
     answer = ask_torch(job, "model", msgspec.json.encode(probe_job).decode())

@@ -10,6 +10,7 @@ from expbench.results.diagnosis import Finding
 
 if TYPE_CHECKING:
     from expbench.config.schema import Job
+    from expbench.results.schema import Experts
 
 _MOSTLY_HIDDEN = 1 / 3
 
@@ -23,6 +24,7 @@ class Context:
     job: "Job | None" = None  # None unless expbench built the step
     timed_step_us: float | None = None  # None unless expbench ran the job
     is_cpu_loopback: bool = False  # if so, communication runs on the same cores as compute
+    experts: "Experts | None" = None
 
 
 class Advice(NamedTuple):

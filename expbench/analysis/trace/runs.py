@@ -18,7 +18,7 @@ def diagnose_job(
     nodes = result.environment.nodes if result.environment else []
     job = result.job
     is_cpu_loopback = job.device == "cpu" and len(nodes) == 1
-    context = Context(None if job.is_script else job, timed_us, is_cpu_loopback)
+    context = Context(None if job.is_script else job, timed_us, is_cpu_loopback, result.experts)
     diagnosis = diagnose(directory.path, context, reading)
     if result.phases_ms.data is not None:  # the timed steps are the better evidence
         others = [each for each in diagnosis.findings if each.kind != "data_loading"]

@@ -116,8 +116,7 @@ class Pipeline:
         inputs = [self._dummy_batch] if self._stages[0].is_first else []
         self._schedule.step(*inputs, target=self._dummy_batch, return_outputs=False)
         with phase("waiting"):
-            self.ties.sum_gradients()
-        return losses
+            return losses
 
     def buffers(self) -> list[Any]:
         return [stage.receive_buffers() for stage in self._stages]

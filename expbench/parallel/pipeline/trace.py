@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from itertools import chain, pairwise
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from expbench.models.batches import Batch
+from expbench.models.experts import expert_modules
 from expbench.models.nested import map_tensors, tensors_in
 from expbench.models.workload import Workload, call
 from expbench.parallel.parameters import call_with, first_names
@@ -31,14 +32,22 @@ class Piece:
 def trace_model(
     workload: Workload, blocks: Sequence[str], batch: Batch, device: torch.device, dtype: Any
 ) -> "Trace":
-    """Traces the model with dummy weights that take no memory. `blocks` are never split."""
+    """Traces the model with dummy weights that take next to no memory. `blocks` are never split."""
     model = workload.module
-    weights = {
-        name: torch.full((), 0.01, dtype=compute_type(weight, dtype), device=device)
-        .requires_grad_(weight.requires_grad)
-        .expand(weight.shape)
-        for name, weight in model.named_parameters()
-    }
+
+    @cache
+    def constant(shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        return torch.full(shape, 0.01, dtype=dtype, device=device)
+
+    def dummy(weight: Tensor) -> Tensor:
+        # A grouped matrix product refuses strides of 0, so all experts share one real matrix.
+        stored = constant(
+            weight.shape[1:] if weight in stacked else (), compute_type(weight, dtype)
+        )
+        return stored.detach().requires_grad_(weight.requires_grad).expand(weight.shape)
+
+    stacked = {weight for each in expert_modules(model).values() for weight in each.parameters()}
+    weights = {name: dummy(weight) for name, weight in model.named_parameters()}
     named = weights | buffer_copies(model, device)
     recorder = Recorder(named, set(weights), device)
     batch = map_tensors(torch.clone, batch)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from expbench.config import warnings
 from expbench.config.dims import MODEL_AXES
 from expbench.config.schema import Job
 from expbench.config.strategies import Unused
@@ -24,6 +25,8 @@ class TrainTask(SteppedTask):
     def warnings(self, job: Job) -> Iterator[JobWarning]:
         yield from super().warnings(job)
         yield from job.parallelism.strategy.warnings(job)
+        if job.emulates_float8:
+            yield warnings.emulated_float8()
 
     def unused(self, job: Job) -> Unused:
         yield from unused_training_keys(job)
@@ -33,7 +36,8 @@ class TrainTask(SteppedTask):
         options, shape = job.parallelism, str(job.batch_size)
         if job.train.seq_len and job.model.preset.cpu.seq_len:
             shape += f" x {job.seq_len}"
-        axes = [f"{axis}={size}" for axis in MODEL_AXES if (size := job.dims.sizes[axis]) > 1]
+        sizes = {axis: getattr(job.dims, axis) for axis in (*MODEL_AXES, "ep")}
+        axes = [f"{axis}={size}" for axis, size in sizes.items() if size > 1]
         if job.dims.pp > 1:
             axes += [options.schedule, counted(job.microbatches, "microbatch")]
         parallelism = f"{options.name} ({', '.join(axes)})" if axes else options.name

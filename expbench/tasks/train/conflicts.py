@@ -1,5 +1,6 @@
 """Combinations of valid values that training cannot run, each with its reason and fix."""
 
+import math
 from collections.abc import Iterator
 
 from expbench.config.mesh import round_up
@@ -7,7 +8,8 @@ from expbench.config.schema import ONE_STAGE_SCHEDULES, Job
 
 
 def training_conflicts(job: Job) -> Iterator[str]:
-    for rules in (_data_parallel, _tensor_parallel, _pipeline, _compiler, _model):
+    axes = _data_parallel, _tensor_parallel, _async_tp, _context_parallel, _experts, _pipeline
+    for rules in (*axes, _compiler, _float8, _model):
         yield from rules(job)
 
 
@@ -19,10 +21,10 @@ def _data_parallel(job: Job) -> Iterator[str]:
             f"parallelism={options.name} {what}, but world_size={job.world_size}: "
             f"use world_size={split}, or parallelism.data={other} for replicas."
         )
-    if not options.strategy.combines_with_model_axes and split > 1:
+    if not options.strategy.combines_with_model_axes and split * job.dims.ep > 1:
         yield (
-            f"parallelism={options.name} does not combine with parallelism.tp or parallelism.pp: "
-            "use parallelism=fsdp_tp, fsdp_pp or 3d."
+            f"parallelism.data={options.data} does not combine with tp, pp, cp or ep: "
+            "use parallelism.data=fsdp, ddp or zero1."
         )
     yield from options.strategy.conflicts(job)
 
@@ -40,11 +42,84 @@ def _tensor_parallel(job: Job) -> Iterator[str]:
                 f"model.args.{name}={model.args[name]} does not divide among "
                 f"parallelism.tp={ranks} ranks: make it a multiple."
             )
+    ranks *= job.dims.cp
     if job.parallelism.sequence_parallel and (job.train.seq_len or 0) % ranks:
         yield (
             f"train.seq_len={job.seq_len} does not divide among the {ranks} ranks of "
             f"parallelism.sequence_parallel: use {round_up(job.seq_len, ranks)}."
         )
+
+
+def _async_tp(job: Job) -> Iterator[str]:
+    options, ranks = job.parallelism, job.dims.tp
+    if not options.async_tp or ranks == 1:
+        return
+    if job.device != "cuda" or job.shares_gpus:
+        yield "parallelism.async_tp needs CUDA GPUs that share memory: set it to false."
+    if job.compiler.backend != "inductor":
+        yield "parallelism.async_tp is a pass of inductor: use compiler=inductor."
+    if not options.sequence_parallel:
+        yield (
+            "parallelism.async_tp overlaps all-gathers and reduce-scatters: "
+            "use parallelism.sequence_parallel=true."
+        )
+    if (per_node := job.cluster.ranks_per_node or job.cluster.gpus_per_node) % ranks:
+        yield (
+            f"parallelism.async_tp works within a node of {per_node} ranks: "
+            "use a parallelism.tp that divides that."
+        )
+
+
+def _context_parallel(job: Job) -> Iterator[str]:
+    ranks, model, chunks = job.dims.cp, job.model, 2 * job.dims.cp
+    if ranks == 1:
+        return
+    if model.has_cp_support is False or (model.sizes and model.preset.cpu.seq_len is None):
+        yield f"model={model.library or model.name} cannot split a sequence: use parallelism.cp=1."
+    elif not model.is_custom and (job.train.seq_len or 0) % chunks:
+        yield (
+            f"train.seq_len={job.seq_len} does not divide into the {chunks} chunks of "
+            f"parallelism.cp={ranks}: use {round_up(job.seq_len, chunks)}."
+        )
+
+
+def _experts(job: Job) -> Iterator[str]:
+    model, dims, args = job.model, job.dims, job.model.args
+    if not (model.is_built_in and model.builder.startswith("expbench.")):
+        return
+    if "experts" not in args:
+        if dims.ep > 1:
+            yield f"model={model.name} has no experts: use model=moe, or parallelism.ep=1."
+        return
+    experts, top_k = args["experts"], args["top_k"]
+    if top_k > experts:
+        yield f"model.args.top_k={top_k} is more than model.args.experts={experts}: lower it."
+    if experts % dims.ep:
+        yield (
+            f"model.args.experts={experts} does not divide among parallelism.ep={dims.ep} ranks: "
+            f"use parallelism.ep={math.gcd(experts, dims.ep)}."
+        )
+    # Forced routing goes by a token's place in its rank's part of the sequence.
+    parts = (2 * dims.cp if dims.cp > 1 else 1) * (dims.tp if _slices_sequence(job) else 1)
+    multiple = parts * experts // math.gcd(experts, top_k)
+    if job.verify and args["routing"] != "learned" and parts > 1 and job.seq_len % multiple:
+        yield (
+            f"model.args.routing={args['routing']} would route this split sequence unlike the "
+            f"reference run: use train.seq_len={round_up(job.seq_len, multiple)}."
+        )
+
+
+def _slices_sequence(job: Job) -> bool:
+    return job.parallelism.sequence_parallel and job.dims.tp > 1
+
+
+def _float8(job: Job) -> Iterator[str]:
+    if job.train.precision != "float8":
+        return
+    if job.device not in ("cpu", "cuda"):
+        yield f"train.precision=float8 has no {job.device} kernel: use bf16."
+    if job.parallelism.data in ("fsdp1", "simple_fsdp"):
+        yield f"train.precision=float8 does not combine with {job.parallelism.data}: use fsdp."
 
 
 def _pipeline(job: Job) -> Iterator[str]:
@@ -117,6 +192,8 @@ def _model(job: Job) -> Iterator[str]:
                 f"model.args.{dividend}={args[dividend]} does not divide by "
                 f"model.args.{divisor}={args[divisor]}: make it a multiple."
             )
+    if args.get("head_width", 0) % 2:
+        yield "model.args.head_width is odd, and rotary embeddings rotate pairs: make it even."
     if "width" in args and "heads" in args and args["width"] // args["heads"] % 2:
         yield (
             f"model.args.width={args['width']} gives each head an odd width, and rotary embeddings "

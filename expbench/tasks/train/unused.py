@@ -29,7 +29,8 @@ def _model(job: Job) -> Unused:
 def _model_parallel(job: Job) -> Unused:
     under = f"under parallelism={job.parallelism.name}"
     if job.dims.tp == 1:
-        yield keys_of("parallelism", "sequence_parallel loss_parallel"), f"{under}: it is for tp"
+        names = "sequence_parallel loss_parallel async_tp"
+        yield keys_of("parallelism", names), f"{under}: it is for tp"
     if job.dims.pp == 1:
         names = "schedule stages_per_rank split split_points"
         yield keys_of("parallelism", names), f"{under}: it is for pp"
@@ -39,10 +40,12 @@ def _model_parallel(job: Job) -> Unused:
 
 def _compiler(job: Job) -> Unused:
     if job.compiler.backend is None:
-        names = "mode scope dynamic fullgraph optimize_ddp"
+        names = "mode scope dynamic fullgraph optimize_ddp activation_memory_budget"
         yield keys_of("compiler", names), "without compilation: try compiler=inductor"
     if job.compiler.backend != "inductor":
         yield "compiler.mode", f"on backend {job.compiler.backend}: it is for inductor"
+    if job.compiler.backend in ("eager", "print"):
+        yield "compiler.activation_memory_budget", "unless backward is compiled"
 
 
 def _data(job: Job) -> Unused:
@@ -61,6 +64,8 @@ def _train(job: Job) -> Unused:
     train = job.train
     if job.device == "cpu":
         yield "train.tf32", "on CPU"
+    if train.precision != "float8":
+        yield "train.float8_recipe", "without train.precision=float8"
     if job.device != "cuda":
         yield keys_of("train", "cudnn_tf32 cudnn_benchmark"), "without cuDNN"
     if train.mode != "full":

@@ -14,6 +14,7 @@ STRAGGLER, STRAGGLER_IN_EVERY_STEP = 0.20, 0.12
 STRAGGLER_AMONG_CORES = 0.35  # one core of a shared machine can run 1.4 times slower for seconds
 LATE_ALL_REDUCE = 0.15
 EXPOSED = 0.25
+OVERLOADED, OVERLOADED_WAIT = 1.25, 0.05  # a rank's tokens over the mean; the share of the step
 
 # An all-reduce is late if this share of backward is computed before it starts.
 _LATE_BACKWARD_SHARE = 0.85
@@ -44,7 +45,42 @@ def find_straggler(evidence: Evidence) -> tuple[int, float] | None:
     return rank, median(delays)
 
 
+def _overloaded_expert(evidence: Evidence) -> Finding | None:
+    """Every rank dispatches as many tokens, and then returns as many as its experts received."""
+    calls = [
+        [call.bytes or 0 for call in observed.calls if call.op == "all_to_all"]
+        for observed in evidence.steps[-1]
+    ]
+    if len(set(map(len, calls))) > 1:  # stages of a pipeline
+        calls = [each for each in calls if len(each) == len(calls[0])]
+    uneven = [sizes for sizes in zip(*calls, strict=True) if len(set(sizes)) > 1]
+    if not uneven or (load := sum(map(max, uneven)) / sum(map(fmean, uneven))) < OVERLOADED:
+        return None
+
+    def waits_us(observed: Observed) -> float:
+        return sum(wait for key, wait in observed.waits.items() if key[0] == "all_to_all")
+
+    # With an even load, every rank would end at the mean of their times.
+    if (waited := evidence.typical(waits_us, fmean)) < OVERLOADED_WAIT * evidence.step_us:
+        return None
+    what = (
+        f"{evidence.share(waited)} waits in all-to-alls for an overloaded expert, whose rank gets "
+        f"{load:.1f} times the mean number of tokens"
+    )
+    if experts := evidence.context.experts:
+        what += f" (most of all expert {experts.busiest_expert} of {experts.busiest_layer})"
+    is_ours = evidence.job and "routing" in evidence.job.model.args
+    advice = Advice(
+        "a larger load-balancing loss, or a capacity limit for each expert",
+        "model.args.routing=balanced" if is_ours else None,
+    )
+    return evidence.finding("overloaded_expert", evidence.unprofiled(waited), what, advice)
+
+
 def _straggler(evidence: Evidence) -> Iterator[Finding]:
+    if overloaded := _overloaded_expert(evidence):
+        yield overloaded
+        return
     if not (found := find_straggler(evidence)):
         return
     rank, delay = found
@@ -101,7 +137,8 @@ def _communication(evidence: Evidence) -> Iterator[Finding]:
             advice = Advice(f"merging them; for gradients, {advice.in_torch}", advice.override)
         yield evidence.finding("small_collectives", exposed, what, advice)
     else:
-        what = f"{waits} {'more ' if late else ''}communication that no compute hides"
+        kind = "all-to-alls" if _main_op(evidence) == "all_to_all" else "communication"
+        what = f"{waits} {'more ' if late else ''}{kind} that no compute hides"
         advice, share = _traffic_advice(evidence)
         comm_us = evidence.unprofiled(evidence.typical(lambda x: x.time_of(x.activity.comm), min))
         yield evidence.finding("exposed_communication", min(exposed, share * comm_us), what, advice)
@@ -151,10 +188,7 @@ def _late_all_reduce(evidence: Evidence) -> Finding | None:
 def _traffic_advice(evidence: Evidence) -> tuple[Advice, float]:
     """What to try, and the share of the communication that it removes."""
     job, observed = evidence.job, evidence.sample
-    times = defaultdict[str, float](float)
-    for call in observed.calls:
-        times[call.op] += call.end - call.start
-    main_op = max(times, key=times.__getitem__)
+    times, main_op = _time_by_op(evidence), _main_op(evidence)
     gathers = [call for call in observed.calls if call.op == "all_gather"]
     # Between the CPUs of one machine, converting to 16 bits takes as long as it saves.
     can_halve = not (
@@ -162,12 +196,23 @@ def _traffic_advice(evidence: Evidence) -> tuple[Advice, float]:
     )
     if job and job.train.allreduce_input:
         return Advice("", "train.allreduce_input=false"), 1
+    if job and job.dims.ep > 1 and main_op == "all_to_all":
+        # A token stays on its rank once in ep times.
+        fewer = max(n for n in range(1, job.dims.ep) if job.dims.ep % n == 0)
+        return Advice("", f"parallelism.ep={fewer}"), 1 - (1 - 1 / fewer) / (1 - 1 / job.dims.ep)
     if job and job.dims.tp > 1:
         return Advice("", "parallelism=fsdp"), 1 / 2
     if main_op == "all_to_all":  # its size grows with the batch
         return Advice(
             "overlapping it with other work (async_op=True), or sending fewer bits"
         ), 1 / 2
+    if (
+        job
+        and job.dims.cp > 1
+        and not job.parallelism.shards_parameters
+        and main_op != "all_reduce"
+    ):
+        return Advice("", "parallelism.cp=1 parallelism.checkpointing=selective"), 1 / 2
     if gathers and not (job and job.parallelism.strategy.shards_optimizer_only):
         regathers = observed.backward and gathers[-1].start > observed.backward[0]
         if regathers and (job is None or job.parallelism.reshard_after_forward):
@@ -180,6 +225,18 @@ def _traffic_advice(evidence: Evidence) -> tuple[Advice, float]:
         hook = "overlapping it with compute; for fp32 gradients, DDP's bf16_compress_hook"
         return Advice(hook, "parallelism.comm_hook=bf16"), 1 / 2
     return evidence.larger_batch, 1 / 2
+
+
+def _time_by_op(evidence: Evidence) -> dict[str, float]:
+    times = defaultdict[str, float](float)
+    for call in evidence.sample.calls:
+        times[call.op] += call.end - call.start
+    return times
+
+
+def _main_op(evidence: Evidence) -> str:
+    times = _time_by_op(evidence)
+    return max(times, key=times.__getitem__)
 
 
 def _is_pipeline(evidence: Evidence) -> bool:

@@ -1,0 +1,16 @@
+"""Functional collectives, which autograd and the compiler can follow, and torch keeps private."""
+
+from torch import Tensor
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def all_to_all(
+    rows: Tensor, received: list[int] | None, sent: list[int] | None, mesh: DeviceMesh
+) -> Tensor:
+    """`sent` and `received` count the rows for and from each rank. None stands for equal counts."""
+    return functional.wait_tensor(functional.all_to_all_single_autograd(rows, received, sent, mesh))
+
+
+def mean_across(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
+    return functional.all_reduce(tensor, "sum", mesh) / mesh.size()
