@@ -83,6 +83,8 @@ def llama(session: Session, name: str, *overrides: str) -> str:
         f"{result['throughput']['tokens_per_s']:,.0f} tokens/s, MFU {mfu:.1%}, "
         f"peak {peak / 2**30:.1f} GiB on {result['environment']['device']}"
     )
+    if joules := result["energy"]["joules_per_step"]:
+        text += f", {joules:.1f} J a step"
     cold_s = result["compile"]["cold_s"]
     return f"{text}, compiled in {cold_s:.0f} s" if cold_s else text
 
@@ -133,6 +135,17 @@ def two_ranks_on_one_gpu(session: Session) -> str:
     return f"ddp and fsdp verified, with gradient errors up to {error:.0e}"
 
 
+def experts_and_context(session: Session) -> str:
+    """In bf16, so that grouped matrix products and torch's ring attention run."""
+    settings = ["cluster.share_gpus=true", "world_size=2", "verify=true", "repeats=1"]
+    settings += ["model.args.layers=1", "train.seq_len=32", "train.steps=2", "train.warmup=1"]
+    model = "model=moe", "model.args.routing=skewed", "train.precision=bf16", "profiler=none"
+    results = session.sweep("experts_and_context", "parallelism=ep,cp", *model, *settings)
+    require(all(each["verification"]["passed"] for each in results), "verification did not pass")
+    error = max(result["verification"]["max_grad_error"] for result in results)
+    return f"ep and cp verified, with gradient errors up to {error:.0e}"
+
+
 # The most important first, in case time runs out.
 CHECKS: list[Callable[[Session], str]] = [
     llama_eager,
@@ -141,6 +154,7 @@ CHECKS: list[Callable[[Session], str]] = [
     gpu_tests,
     llama_compiled,
     two_ranks_on_one_gpu,
+    experts_and_context,
 ]
 
 
@@ -168,7 +182,9 @@ def install(folder: Path, wheels: Path) -> Path:
     (packages / "machine.pth").write_text("\n".join(site.getsitepackages()))
     python = folder / "bin/python"
     offline = ["--quiet", "--no-index", "--find-links", str(wheels)]
-    if subprocess.run([python, "-m", "pip", "install", *offline, f"{ROOT}[test]"]).returncode:
+    if subprocess.run(
+        [python, "-m", "pip", "install", *offline, f"{ROOT}[float8,test]"]
+    ).returncode:
         raise CheckFailed(f"Cannot install expbench offline: add the missing wheels to {wheels}.")
     return python
 

@@ -1,21 +1,25 @@
+import functools
 import itertools
 import json
+import multiprocessing
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
+import warm_probe
 from hypothesis import settings
 from sandbox import Sandbox, can_run, wait_until
 
 import expbench
 from expbench.cli import main
-from expbench.clusters import CLUSTERS
+from expbench.clusters import CLUSTERS, probe
 from expbench.clusters.local import LocalCluster
 from expbench.config.compose import own_hydra_state
 
@@ -106,7 +110,24 @@ def _warm_cluster():
 
 
 @pytest.fixture(scope="session")
-def bench(_warm_cluster, tmp_path_factory):
+def _warm_probe():
+    """Runs the real probe in a fork of a process that has imported torch, and not in a new one."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["expbench.engine.probe", "transformers.modeling_layers"])
+    started_anew = probe._cached_probe
+
+    @functools.cache
+    def ask(variables, question, arguments, python):
+        if variables or python or question != "model":
+            return started_anew(variables, question, arguments, python)
+        with ProcessPoolExecutor(1, context) as pool:
+            return pool.submit(warm_probe.model, *arguments).result()
+
+    return ask
+
+
+@pytest.fixture(scope="session")
+def bench(_warm_cluster, _warm_probe, tmp_path_factory):
     """Runs real ranks from one runner, which saves every test the import of torch."""
     root, numbers = tmp_path_factory.mktemp("runs"), itertools.count()
 
@@ -115,6 +136,7 @@ def bench(_warm_cluster, tmp_path_factory):
         folders = [f"hydra.{kind}.dir='{run.directory}'" for kind in ("run", "sweep")]
         with pytest.MonkeyPatch.context() as patch:
             patch.setitem(CLUSTERS, "local", lambda say: _warm_cluster)
+            patch.setattr(probe, "_cached_probe", _warm_probe)
             return expbench.run([*folders, *quick(*overrides)], **options)
 
     return run

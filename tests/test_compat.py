@@ -134,6 +134,38 @@ def test_inductor_takes_the_settings_that_bucket_collectives():
     assert callable(async_compile.shutdown_compile_workers)
 
 
+def test_inductor_takes_the_settings_of_async_tp_and_the_memory_budget(world, monkeypatch):
+    import torch._functorch.config as partitioner
+    from torch._inductor import config
+    from torch.distributed._symmetric_memory import is_symm_mem_enabled_for_group
+    from torch.distributed.device_mesh import init_device_mesh
+
+    from expbench.compat import backends, compiler  # noqa: F401
+
+    monkeypatch.setattr(config, "_micro_pipeline_tp", False)  # fails if torch has renamed it
+    monkeypatch.setattr(partitioner, "activation_memory_budget", 1.0)
+    compiler.overlap_tensor_parallel(mesh := init_device_mesh("cpu", (1,)))
+    compiler.set_activation_memory_budget(0.5)
+    assert config._micro_pipeline_tp and partitioner.activation_memory_budget == 0.5
+    assert is_symm_mem_enabled_for_group(mesh.get_group().group_name)
+
+
+def test_a_checkpoints_recomputation_is_seen_inside_an_autograd_function():
+    from torch.utils.checkpoint import checkpoint
+
+    from expbench.compat.dispatch import is_recomputing
+
+    seen = []
+
+    class Watched(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: (seen.append(is_recomputing()), x + 1)[1])
+        backward = staticmethod(lambda ctx, grad: (seen.append(is_recomputing()), grad)[1])
+
+    x = torch.ones((), requires_grad=True)
+    checkpoint(lambda x: Watched.apply(x).exp(), x, use_reentrant=False).backward()
+    assert seen == [False, True, False]
+
+
 def test_a_timeout_reaches_existing_and_later_groups(world):
     earlier = dist.new_group()
     groups.set_collective_timeout(77)

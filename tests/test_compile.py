@@ -52,6 +52,22 @@ def test_identical_blocks_share_one_graph_under_fsdp(bench):
     assert compiled.launches[0].losses == pytest.approx(eager.launches[0].losses)
 
 
+def test_an_activation_memory_budget_trades_memory_for_recomputation(bench):
+    settings = "parallelism=single", "model.args.layers=1", "model.args.vocab_size=16"
+    settings += "compiler=aot_eager", "profiler=memory", "train.steps=1", "train.warmup=1"
+    whole, little = bench(*settings, "compiler.activation_memory_budget=1,0")
+    saved = [max(each.memory.timeline.bytes["activations"]) for each in (whole, little)]
+    assert saved[1] < saved[0] and little.model.hardware_flops_per_step is None
+    assert little.launches[0].losses == pytest.approx(whole.launches[0].losses)
+
+
+def test_dispatch_and_gathered_attention_are_compiled_without_a_graph_break(job_of):
+    settings = "model=moe", "model.args.layers=1", "train.seq_len=8", "parallelism.ep=2"
+    eager = job_of(*settings, "parallelism=cp")
+    compiled = job_of(*settings, "parallelism=cp", "compiler=aot_eager", "compiler.fullgraph=true")
+    assert compiled.launches[0].losses == pytest.approx(eager.launches[0].losses)
+
+
 def test_a_graph_break_is_counted_or_with_fullgraph_an_error(bench):
     broken, refused = bench(*custom("branching"), "compiler=print", "compiler.fullgraph=false,true")
     assert (broken.compile.graphs, broken.compile.graph_breaks) == (2, 1)

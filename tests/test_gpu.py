@@ -125,6 +125,50 @@ def test_the_attention_kernel_that_was_asked_for_runs(bench, attention, in_kerne
     assert any(in_kernel_name in name for name in kernel_names(bench.directory / bf16.name))
 
 
+def test_experts_run_as_grouped_products_in_bf16(bench, job_of):
+    settings = "model=moe", "model.args.routing=skewed", "world_size=1", "train.precision=bf16"
+    result = job_of(GPU, *settings, "verify=true", "profiler=trace")
+    operators = {each.operator for each in result.diagnosis.ranks[0].top_operators}
+    assert result.experts.imbalance == 4 and "expbench::grouped_mm" not in operators
+
+
+def test_offload_and_selective_checkpointing_free_the_gpus_memory(job_of):
+    settings = GPU, "parallelism=fsdp", "world_size=1", "train.clip_norm=0.1"
+    plain = job_of(*settings)
+    offloaded = job_of(*settings, "parallelism.offload=true", "verify=true")
+    selective = job_of(*settings, "parallelism.checkpointing=selective", "verify=true")
+    assert offloaded.memory.after_build_bytes < plain.memory.after_build_bytes / 2
+    assert offloaded.launches[0].losses == pytest.approx(plain.launches[0].losses, rel=1e-4)
+    assert selective.memory.peak_bytes < plain.memory.peak_bytes
+
+
+@pytest.mark.parametrize(
+    "setting", ["parallelism.float8_all_gather=true", "train.float8_recipe=rowwise"]
+)
+def test_float8_runs_in_float8_kernels(job_of, setting):
+    if not torch.version.cuda or torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("both recipes need Hopper or later")
+    result = job_of(GPU, "parallelism=fsdp", "train.precision=float8", setting, "verify=true")
+    assert result.model.compute_dtype == "float8" and not warnings_with(result, "emulated")
+
+
+def test_async_tensor_parallelism_trains_as_one_plain_process_does(job_of):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    settings = "parallelism.sequence_parallel=true", "parallelism.async_tp=true", "world_size=2"
+    result = job_of(GPU, "parallelism=tp", *settings, "compiler=inductor", "verify=true")
+    assert result.verification.passed
+
+
+@pytest.mark.quiet
+def test_nvml_gives_a_power_that_a_gpu_can_draw(job_of):
+    if not torch.version.cuda:
+        pytest.skip("needs NVML")
+    result = job_of(GPU, "world_size=1", "train.steps=null", "train.duration_s=2")
+    assert 20 < 1000 * result.energy.joules_per_step / result.step_ms.mean < 1500
+    assert 200 < result.energy.clock_mhz < 4000
+
+
 def test_inputs_in_containers_reach_the_device(job_of):
     assert None not in job_of(GPU, *custom("containers")).launches[0].losses
 
@@ -157,14 +201,20 @@ def test_running_out_of_device_memory_is_oom(bench):
         "fsdp_tp",
         "fsdp_pp",
         "3d",
+        "cp",
+        "ep",
+        "fsdp_cp",
+        "fsdp_ep",
     ],
 )
 def test_every_parallelism_trains_as_one_plain_process_does(job_of, parallelism):
     ranks = {"hsdp": 4, "fsdp_tp": 4, "fsdp_pp": 4, "3d": 8, "tp": 2, "pp": 2}.get(parallelism, 1)
+    ranks = {"cp": 2, "ep": 2, "fsdp_cp": 4, "fsdp_ep": 4}.get(parallelism, ranks)
     if (gpus := torch.accelerator.device_count()) < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     size = f"world_size={max(ranks, min(gpus, 2))}"
-    assert job_of(GPU, f"parallelism={parallelism}", size, "verify=true").verification.passed
+    model = "model=moe" if parallelism.endswith("ep") else "model=llama"
+    assert job_of(GPU, model, f"parallelism={parallelism}", size, "verify=true").verification.passed
 
 
 @pytest.mark.quiet

@@ -44,7 +44,7 @@ def test_every_check_runs_on_cpu_and_leaves_one_folder(tmp_path, gpu_check):
     assert [line.split()[:2] for line in lines] == [
         ["passed", c.__name__] for c in gpu_check.CHECKS
     ]
-    assert [result.status for result in expbench.load(tmp_path / "out")] == ["ok"] * 4
+    assert [result.status for result in expbench.load(tmp_path / "out")] == ["ok"] * 6
     assert [path.name for path in tmp_path.iterdir()] == ["out"]
 
 

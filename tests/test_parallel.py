@@ -4,7 +4,7 @@ import gzip
 import json
 
 import pytest
-from conftest import custom
+from conftest import custom, warnings_with
 
 from expbench import ConfigError
 from expbench.config.sources import BUILT_IN
@@ -23,6 +23,12 @@ PAIRS = [
     "hf_gpt2 fsdp_tp parallelism.sequence_parallel=true train.clip_norm=0.1",
     "tied fsdp_pp parallelism.schedule=gpipe train.precision=fp16",
     "llama 3d model.args.layers=2 model.args.tied_head=true train.seq_len=8 train.batch_size=2",
+    "llama cp model.args.layers=2 train.seq_len=8 parallelism.checkpointing=2",
+    "hf_bert fsdp_cp train.seq_len=8",
+    "moe ep model.args.layers=1 train.seq_len=8 parallelism.checkpointing=selective",
+    # A rank has fewer experts than FSDP has shards, and those of the second rank get no token.
+    "moe fsdp_ep model.args.layers=1 train.seq_len=8 model.args.experts=2 model.args.top_k=1 "
+    "model.args.routing=skewed",
 ]
 
 
@@ -32,7 +38,7 @@ def test_a_pair_trains_as_one_plain_process_does(job_of, pair):
     settings = f"model={model}", "model.size=tiny", f"parallelism={parallelism}", *more
     result = job_of(*settings, "verify=true", "train.steps=1", "train.warmup=1")
     assert result.verification.passed
-    ranks = {"single": 1, "hsdp": 4, "fsdp_tp": 4, "fsdp_pp": 4, "3d": 8}.get(parallelism, 2)
+    ranks = {"single": 1, "hsdp": 4, "3d": 8}.get(parallelism, 4 if "fsdp_" in parallelism else 2)
     assert len(result.launches[0].pids) == ranks
 
 
@@ -80,9 +86,12 @@ def test_peak_memory_falls_with_world_size(bench):
 
 
 def test_checkpointing_saves_memory_block_by_block(bench):
-    settings = "parallelism=single", "train.batch_size=8", "parallelism.checkpointing=off,2,all"
-    off, second, every = (result.memory.peak_bytes for result in bench(*settings))
-    assert every < second < off
+    settings = "parallelism=single", "train.batch_size=8", "train.steps=1", "train.warmup=1"
+    results = bench(*settings, "parallelism.checkpointing=off,2,selective,all")
+    off, second, selective, every = (result.memory.peak_bytes for result in results)
+    assert every < second < off and every < selective < off
+    recomputed = [r.model.hardware_flops_per_step - r.model.flops_per_step for r in results]
+    assert recomputed == [0, recomputed[3] // 2, 0, recomputed[3]] and recomputed[3] > 0
 
 
 def all_reduces_a_step(bench, *settings):
@@ -95,6 +104,51 @@ def test_collectives_can_be_taken_out_of_a_step_or_added_to_it(bench):
     assert all_reduces_a_step(bench) == 1
     assert all_reduces_a_step(bench, "parallelism.comms=false") == 0
     assert all_reduces_a_step(bench, "train.allreduce_input=true") == 2
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "ddp parallelism.tp=2 parallelism.sequence_parallel=true train.microbatches=2",
+        "zero1 parallelism.pp=2 parallelism.schedule=zero_bubble_v model.args.tied_head=true",
+        "zero1 parallelism.pp=2 parallelism.tp=2 world_size=8 model.args.tied_head=true",
+    ],
+)
+def test_ddp_and_zero1_combine_with_tp_and_pp(job_of, layout):
+    small = "model.args.layers=2", "model.args.vocab_size=64", "train.seq_len=4", "train.steps=1"
+    settings = "train.clip_norm=0.1", "parallelism.bucket_cap_mb=0.25", "train.batch_size=2"
+    result = job_of(*f"parallelism={layout}".split(), *small, *settings, "verify=true")
+    assert result.verification.passed and result.config["train"]["global_batch_size"] == 4
+    assert len(result.communication.bucket_bytes) > 1
+
+
+def test_zero1_halves_the_optimizer_state_of_a_stage(bench):
+    settings = "parallelism.pp=2", "parallelism.split=layers", "train.seq_len=4", "train.steps=1"
+    ddp, zero1 = bench("parallelism=ddp,zero1", *settings, "profiler=memory")
+    stage = max(ddp.pipeline.stage_parameters)
+    assert ddp.memory.peak_by_category["optimizer_state"] == pytest.approx(8 * stage, rel=0.01)
+    assert zero1.memory.peak_by_category["optimizer_state"] == pytest.approx(4 * stage, rel=0.05)
+    # Each of two ranks sends its whole gradient in a ring all-reduce, and half of its weights.
+    extra = zero1.communication.predicted_tx_bytes - ddp.communication.predicted_tx_bytes
+    assert extra == 4 * ddp.model.parameters
+
+
+def test_a_packed_projection_is_split_by_head(bench):
+    model = *custom("gpt", file="sequences"), "model.args.unpack=split,reshape"
+    for result in bench(
+        *model, "parallelism=tp", "parallelism.sequence_parallel=true", "verify=true"
+    ):
+        assert result.status == "ok" and result.verification.passed, result.error
+
+
+def test_offload_trains_as_usual_and_says_that_it_saves_nothing_on_cpu(job_of):
+    settings = "parallelism=fsdp", "parallelism.offload=true", "train.clip_norm=0.01", "verify=true"
+    assert warnings_with(job_of(*custom("workload"), *settings), "saves none")
+
+
+def test_selective_checkpointing_explains_a_product_that_is_changed_in_place(bench):
+    (result,) = bench(*custom("in_place", file="splittable"), "parallelism.checkpointing=selective")
+    assert "pass inplace=False" in result.error.message
 
 
 def test_a_users_own_tensor_parallel_plan(bench):
@@ -112,7 +166,22 @@ def test_a_users_own_tensor_parallel_plan(bench):
         ("parallelism=tp world_size=3", "does not divide"),
         ("parallelism=3d world_size=6", "world_size=8"),
         ("parallelism=hsdp world_size=3", "parallelism.replicate=2"),
-        ("parallelism=ddp parallelism.pp=2", "fsdp_pp"),
+        ("parallelism=fsdp1 parallelism.pp=2", "parallelism.data=fsdp"),
+        ("parallelism=ddp parallelism.tp=2 parallelism.comm_hook=powersgd", "use bf16"),
+        ("parallelism=ep", "has no experts"),
+        ("model=moe parallelism=ep world_size=3", "parallelism.ep=1"),
+        ("model=moe parallelism=fsdp_ep world_size=3", "multiple of parallelism.ep=2"),
+        ("model=moe parallelism=tp parallelism.ep=4 world_size=2", "parallelism.ep=2"),
+        ("model=moe model.args.top_k=9", "more than model.args.experts"),
+        ("model=moe model.args.routing=skewd", "Did you mean model.args.routing=skewed"),
+        ("model=moe parallelism=fsdp_ep compiler=inductor compiler.fullgraph=true", "in a hook"),
+        ("parallelism=cp train.seq_len=6", "use 8"),
+        ("model=resnet50 parallelism=cp", "cannot split a sequence"),
+        ("model=hf_t5 parallelism=cp", "cannot split a sequence"),
+        ("parallelism=tp parallelism.async_tp=true", "needs CUDA"),
+        ("parallelism=fsdp parallelism.offload=true train.precision=fp16", "use bf16"),
+        ("parallelism=fsdp1 train.precision=float8", "use fsdp"),
+        ("parallelism.checkpointing=some", "off, selective, all"),
         ("parallelism=pp train.microbatches=1", "train.microbatches=2"),
         ("parallelism=pp parallelism.schedule=zero_bubble compiler=inductor", "compiler=eager"),
         ("parallelism=tp parallelism.sequence_parallel=true train.seq_len=7", "use 8"),

@@ -189,6 +189,8 @@ def test_forking_is_trusted_only_if_a_child_can_use_the_device():
         ("pipeline", ["parallelism.schedule=looped_bfs"], 1),
         ("ddp_bandwidth", [], 5),
         ("scaling", ["world_size=1,2", "train.seq_len=8"], 4),
+        ("moe", ["model.args.layers=1", "train.seq_len=8"], 4),
+        ("long_context", ["model.args.layers=1", "train.seq_len=8", "train.steps=1"], 6),
     ],
 )
 def test_a_preset_is_a_sweep_whose_values_can_be_overridden(bench, preset, fewer, jobs):

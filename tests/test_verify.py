@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from conftest import custom, quick, warnings_with
+from conftest import FACTORIES, custom, quick, warnings_with
 
 VERIFY = "verify=true"
 
@@ -32,6 +32,22 @@ def test_the_first_step_and_parameter_that_differ_are_named(bench, fault, settin
     found = result.verification.first_miss
     assert result.status == "mismatch"
     assert (found.step, found.quantity, found.parameter) == miss
+
+
+@pytest.mark.parametrize(
+    ("fault", "layout", "parameter"),
+    [
+        ("experts_unscaled", "parallelism=ep", "experts.gate_up_proj"),
+        ("context_loss_summed", "parallelism=cp", "embedding.weight"),
+        ("buckets_summed", "parallelism=ddp parallelism.pp=2", "embedding.weight"),
+    ],
+)
+def test_a_wrong_gradient_scale_on_an_axis_is_caught(bench, fault, layout, parameter):
+    small = "model=moe", "model.args.layers=1", "model.args.vocab_size=64", "train.seq_len=4"
+    builder = f"model.builder='{FACTORIES}/sabotaged.py:{fault}'"
+    (result,) = bench(*small, builder, *layout.split(), VERIFY)
+    miss = result.verification.first_miss
+    assert (miss.step, miss.quantity) == (1, "gradient") and miss.parameter.endswith(parameter)
 
 
 def test_the_same_tied_model_passes_when_nothing_is_broken(job_of):

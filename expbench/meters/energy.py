@@ -32,7 +32,10 @@ _THROTTLE_REASONS = {
 
 
 class Sensor(ABC):
-    """It counts from when it is made. Its methods raise if the hardware cannot be read."""
+    """Its methods raise if the hardware cannot be read."""
+
+    @abstractmethod
+    def start(self) -> None: ...
 
     @abstractmethod
     def sample(self) -> None: ...
@@ -51,6 +54,8 @@ class Nvml(Sensor):
         self._gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         self._clocks: list[int] = []
         self._throttled: list[int] = []
+
+    def start(self) -> None:
         self._start_mj = self._millijoules()
 
     def sample(self) -> None:
@@ -90,6 +95,9 @@ class Rapl(Sensor):
             if (zone / "name").read_text().startswith(("package", "dram"))
         ]
         self._latest = {zone: _number(zone / "energy_uj") for zone in zones}
+
+    def start(self) -> None:
+        self._latest = {zone: _number(zone / "energy_uj") for zone in self._latest}
         self._used = Counter[Path]()
 
     def sample(self) -> None:
@@ -108,12 +116,15 @@ class EnergyMeter(Meter[Any]):
     def is_wanted(cls, context: RankContext) -> bool:
         return not context.request.takes_turns  # the counters would include the other side's turns
 
-    def before_timed_steps(self) -> None:
+    def before_warm_up(self, step: Step) -> None:
         self._sensor, self._has_ended = None, threading.Event()
         with suppress(Exception):  # no driver, no permission, or a virtual machine
             self._sensor = sensor_of(self.device)
-        self._started = time.perf_counter()
+
+    def before_timed_steps(self) -> None:
         if self._sensor:
+            self._sensor.start()
+            self._started = time.perf_counter()
             self._sampler = threading.Thread(target=self._sample, args=[self._sensor], daemon=True)
             self._sampler.start()
 

@@ -4,6 +4,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import nn
 
@@ -161,10 +162,18 @@ class Parallelizer:
         """Takes a model or a stage, and returns its blocks."""
         modules = dict(model.named_modules())
         blocks = [modules[name] for name in self.blocks if name in modules]
-        apply_checkpointing(
-            model, checkpointed_blocks(self.blocks, self.job), is_selective(self.job)
-        )
-        self.compile(model, blocks, parts)
+        job = self.job
+        steps = [
+            partial(
+                apply_checkpointing, model, checkpointed_blocks(self.blocks, job), is_selective(job)
+            ),
+            partial(self.compile, model, blocks, parts),
+        ]
+        # A graph break inside a compiled checkpoint, as at the experts' FSDP hooks, would leave the
+        # whole block to eager mode.
+        breaks_inside = job.parallelism.gathers_in_hooks and job.dims.ep > 1
+        for apply in reversed(steps) if breaks_inside else steps:
+            apply()
         return blocks
 
 

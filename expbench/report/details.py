@@ -28,6 +28,7 @@ def detail_lines(result: Result) -> Iterator[str]:
     flops = f", {figure(model.flops_per_step / 1e9)} GFLOP per step" if model.flops_per_step else ""
     shapes = ", ".join(" x ".join(map(str, shape)) for shape in model.input_shapes or ())
     kind = "trained parameters" if result.job.is_script else "parameters"
+    kind += f" ({model.active_parameters:,} active)" if model.active_parameters else ""
     yield f"Model: {model.parameters:,} {kind}{flops}" + f"; inputs {shapes}" * bool(shapes)
     phases = {name: ms for name, ms in vars(result.phases_ms).items() if ms is not None}
     yield "Phases: " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in phases.items())
@@ -45,6 +46,16 @@ def detail_lines(result: Result) -> Iterator[str]:
     if (traffic := result.communication).predicted_tx_bytes:
         observed = f" and sent {size(sent)}" if (sent := traffic.observed_tx_bytes) else ""
         yield f"Network: in a step, a node should send {size(traffic.predicted_tx_bytes)}{observed}"
+    if experts := result.experts:
+        ranks = f", and its busiest rank {figure(x)}" if (x := experts.rank_imbalance) else ""
+        yield (
+            f"Experts: a layer's busiest expert gets {figure(experts.imbalance)} times the mean "
+            f"number of tokens{ranks}; {experts.idle_share:.0%} of the experts get none"
+        )
+    if (energy := result.energy).joules_per_step:
+        clock = f", at {figure(energy.clock_mhz)} MHz" if energy.clock_mhz else ""
+        source = str(energy.source).upper()
+        yield f"Energy: {figure(energy.joules_per_step)} J per step by {source}{clock}"
     if categories := result.memory.peak_by_category:
         parts = (f"{name.replace('_', ' ')} {size(count)}" for name, count in categories.items())
         yield f"Memory at its peak: {', '.join(parts)}"

@@ -74,8 +74,8 @@ def _measures_the_network(result: Result) -> bool:
     return has_several_nodes or result.job.model.name == "gradient_stack"
 
 
-def _has_mfu(result: Result) -> bool:
-    return result.throughput.mfu is not None
+def _has_a_dtypes_peak(result: Result) -> bool:
+    return result.throughput.mfu is not None and not result.job.cluster.peak_tflops
 
 
 def _is_adaptive(result: Result) -> bool:
@@ -110,23 +110,23 @@ METRICS = (
     Metric("step_ms.ci95_low", "ms", _ci95_bound(0)),
     Metric("step_ms.ci95_high", "ms", _ci95_bound(1)),
     Metric("step_ms.relative_error", "±share", column=Column(5, "95% CI"), in_csv=False),
-    Metric("launches", "count", "launches_done", Column(13, "launches", _is_adaptive)),
+    Metric("launches", "count", "launches_done", Column(16, "launches", _is_adaptive)),
     *_group("phases_ms", "ms", "zero_grad forward backward waiting optimizer"),
     Metric(
         "memory.peak_bytes",
         "bytes",
-        column=Column(8, "peak memory"),
+        column=Column(9, "peak memory"),
         tag="summary/peak_memory_bytes",
     ),
     Metric("parameters", "count", "model.parameters"),
-    Metric("compile.cold_s", "s", column=Column(12, "compile s"), tag="summary/compile_cold_s"),
+    Metric("compile.cold_s", "s", column=Column(15, "compile s"), tag="summary/compile_cold_s"),
     Metric("compile.warm_s", "s"),
     *_group("compile", "count", "graphs graph_breaks recompiles"),
     *_group("communication", "bytes", "bucket_bytes gradient_bytes"),
     Metric(
         "communication.effective_gbit_s",
         "Gbit/s",
-        column=Column(9, "gradient Gbit/s", _measures_the_network),
+        column=Column(11, "gradient Gbit/s", _measures_the_network),
     ),
     *_group("communication", "bytes", "predicted_tx_bytes observed_tx_bytes observed_rx_bytes"),
     Metric("mfu_causal", "share", "throughput.mfu_causal", tag="summary/mfu_causal"),
@@ -140,7 +140,7 @@ METRICS = (
         "verdict",
         "text",
         lambda result: result.verification and VERDICTS[result.verification.passed],
-        Column(11, "verify"),
+        Column(14, "verify"),
         in_csv=False,
     ),
     Metric(
@@ -150,16 +150,18 @@ METRICS = (
         Column(1, "global batch"),
         in_csv=False,
     ),
-    Metric("pipeline.measured_bubble", "share", column=Column(10, "bubble"), in_csv=False),
-    Metric("peak_of", "text", "throughput.peak_of", Column(7, "MFU of peak", _has_mfu)),
+    Metric("pipeline.measured_bubble", "share", column=Column(12, "bubble"), in_csv=False),
+    Metric(
+        "peak_of", "text", "throughput.peak_of", Column(8, "of the peak in", _has_a_dtypes_peak)
+    ),
     Metric("active_parameters", "count", "model.active_parameters"),
-    Metric("experts.imbalance", "ratio", column=Column(10, "expert imbalance")),
+    Metric("experts.imbalance", "ratio", column=Column(13, "expert imbalance")),
     Metric("experts.rank_imbalance", "ratio"),
     Metric("energy.joules_per_step", "J", tag="summary/joules_per_step"),
     Metric(
         "energy.tokens_per_joule",
         "tokens/J",
-        column=Column(9, "tokens/J"),
+        column=Column(10, "tokens/J"),
         tag="summary/tokens_per_joule",
     ),
     Metric("energy.clock_mhz", "MHz"),
@@ -173,7 +175,7 @@ METRICS = (
 def table_columns(results: Sequence[Result]) -> dict[str, Metric]:
     """The metrics that at least one of these results has a value for, keyed by heading."""
     shown = {m.column: m for m in METRICS if m.column and any(map(m.cell, results))}
-    return {column.heading: shown[column] for column in sorted(shown, key=lambda x: x.position)}
+    return {column.heading: shown[column] for column in sorted(shown)}
 
 
 def summary_scalars(result: Result) -> dict[str, float]:

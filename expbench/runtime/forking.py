@@ -34,7 +34,12 @@ class Preloader:
             return "spawn"
         modules = [rank_module, *_USED_BY_EVERY_RANK, job.model.builder.rpartition(":")[0]]
         # A user's module may run torch ops on import, after which forked children hang.
-        if missing := [m for m in modules if m.startswith("expbench.") and m not in self._imported]:
+        modules = [name for name in modules if name.startswith("expbench.")]
+        if job.model.library == "hf":
+            modules.append("transformers.modeling_layers")
+        if job.compiler.backend and job.device == "cpu":  # on a GPU, it may initialize the device
+            modules.append("expbench.compat.backends")
+        if missing := [name for name in modules if name not in self._imported]:
             self._import(missing)
         if job.device == "cpu":
             return "fork"

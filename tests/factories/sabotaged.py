@@ -1,10 +1,13 @@
 """Factories that break expbench's own parallelism in their rank, for verification to catch."""
 
+from dataclasses import replace
+
 import torch
 from plain import mlp, workload
 from torch import nn
 
 import expbench
+from expbench.models import moe
 
 
 def untied_by_the_pipeline(batch_size):
@@ -52,3 +55,32 @@ def not_a_number(batch_size):
         return torch.full((size, 4), torch.nan), None
 
     return expbench.Workload(nn.Linear(4, 4), batch)
+
+
+def experts_unscaled(job):
+    from expbench.parallel import expert
+
+    expert.gradient_scale = lambda job: 1.0
+    return moe.build(job)
+
+
+def context_loss_summed(job):
+    """The loss is right, but the gradients are summed over cp, where they should be averaged."""
+    from expbench.engine import build
+    from expbench.parallel.context.batches import with_weighted_loss
+
+    def spoiled(workload):
+        loss = with_weighted_loss(workload).loss
+        return replace(workload, loss=lambda *args: 2 * (own := loss(*args)) - own.detach())
+
+    build.with_weighted_loss = spoiled
+    return moe.build(job)
+
+
+def buckets_summed(job):
+    from expbench.parallel import buckets
+
+    if not hasattr(buckets, "sabotaged"):
+        finish, buckets.sabotaged = buckets._Bucket.finish, True
+        buckets._Bucket.finish = lambda self: (finish(self), self.flat.mul_(self.group.size()))
+    return moe.build(job)

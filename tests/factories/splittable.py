@@ -103,3 +103,8 @@ class ManyWeights(nn.Module):
 
 def many_weights(batch_size):
     return ManyWeights(), torch.randn(batch_size, 4)
+
+
+def in_place(batch_size):
+    blocks = (nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True)) for _ in range(2))
+    return nn.Sequential(*blocks), torch.randn(batch_size, 4)

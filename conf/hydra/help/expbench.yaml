@@ -21,6 +21,7 @@ template: |
     expbench model=hf_bert model.size=tiny parallelism=fsdp
     expbench model=hf model.name=openai-community/gpt2 parallelism=tp
     expbench parallelism=pp parallelism.schedule=gpipe verify=true
+    expbench model=moe parallelism=ep model.args.routing=skewed
     expbench model.factory=my_model.py:build model.args.width=512
     expbench compiler=inductor compiler.scope=blocks train.precision=bf16
     expbench profiler=none cluster=local cluster.threads_per_rank=1 train.steps=50
@@ -43,7 +44,7 @@ template: |
     script.path, script.args  your own training script, unchanged, and its arguments
     data.workers              DataLoader workers, for a Workload with a dataset
     train.seq_len, train.microbatches, train.steps, train.warmup
-    train.precision           fp32, bf16, fp16, pure_bf16, pure_fp16
+    train.precision           fp32, bf16, fp16, pure_bf16, pure_fp16, float8
     train.optimizer           adamw, adam, sgd, none
     train.mode                full, backward, forward
 

@@ -153,6 +153,12 @@ def _compiler(job: Job) -> Iterator[str]:
     compiler, parallelism = job.compiler, job.parallelism
     if compiler.backend is None:
         return
+    if parallelism.gathers_in_hooks and job.dims.ep > 1:
+        why = "FSDP gathers the experts of parallelism.ep in a hook inside each block"
+        if compiler.fullgraph:
+            yield f"{why}, which breaks the graph: use compiler.fullgraph=false."
+        if parallelism.checkpointing == "selective":
+            yield f"{why}, so that it cannot be both compiled and selective: use checkpointing=all."
     if parallelism.gathers_in_hooks and compiler.fullgraph and compiler.scope == "model":
         yield (
             "compiler.fullgraph=true cannot hold for a whole model under FSDP, whose hooks break "

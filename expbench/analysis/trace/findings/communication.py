@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
+from math import isclose
 from statistics import fmean, median
 
 from expbench.analysis.trace.calls import POINT_TO_POINT
@@ -53,8 +55,15 @@ def _overloaded_expert(evidence: Evidence) -> Finding | None:
     ]
     if len(set(map(len, calls))) > 1:  # stages of a pipeline
         calls = [each for each in calls if len(each) == len(calls[0])]
-    uneven = [sizes for sizes in zip(*calls, strict=True) if len(set(sizes)) > 1]
-    if not uneven or (load := sum(map(max, uneven)) / sum(map(fmean, uneven))) < OVERLOADED:
+    # That pattern tells experts from sharded embeddings, whose all-to-alls are uneven too.
+    returned = [
+        back
+        for out, back in pairwise(zip(*calls, strict=True))
+        if min(out) == max(out) > 0
+        and min(back) < max(back)
+        and isclose(fmean(back), out[0], rel_tol=0.1)
+    ]
+    if not returned or (load := sum(map(max, returned)) / sum(map(fmean, returned))) < OVERLOADED:
         return None
 
     def waits_us(observed: Observed) -> float:

@@ -1,0 +1,156 @@
+"""model=moe against transformers' Mixtral, and expert parallelism on real ranks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_adapters import hf
+from transformers import MixtralConfig, MixtralForCausalLM
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+from expbench import ConfigError
+from expbench.analysis.experts import active_parameters
+from expbench.engine.build import build_workload
+from expbench.models.experts import expert_modules
+from expbench.models.grouped import grouped_linear
+from expbench.parallel.materialize import materialize
+from expbench.results.records import ExpertLoad
+
+SMALL = "model=moe", "model.args.layers=1", "model.args.vocab_size=64", "train.seq_len=8"
+ONCE = "train.steps=1", "train.warmup=1"
+
+
+@pytest.mark.parametrize(
+    ("size", "parameters", "active_billions"),
+    # The totals are those of the published checkpoints, and the active ones are from their papers.
+    [("8x7b", 46_702_792_704, 12.9), ("30b_a3b", 30_532_122_624, 3.35)],
+)
+def test_the_published_shapes_have_their_parameter_counts(
+    resolved, size, parameters, active_billions
+):
+    job = resolved("model=moe", f"model.size={size}")
+    model, args = build_workload(job).module, job.model.args
+    assert sum(map(torch.numel, model.parameters())) == parameters
+    loads = {
+        name: ExpertLoad(
+            [0] * args["experts"], args["top_k"], sum(map(torch.numel, x.parameters()))
+        )
+        for name, x in expert_modules(model).items()
+    }
+    assert active_parameters(parameters, loads) / 1e9 == pytest.approx(active_billions, abs=0.03)
+
+
+def test_a_mixture_computes_what_mixtrals_does(resolved):
+    workload = build_workload(resolved(*SMALL))
+    materialize(workload, torch.device("cpu"), seed=0)
+    ours = workload.module.layers[0].ffn
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "vocab_size": 8}
+    config = MixtralConfig(**sizes, experts_implementation="eager")
+    theirs = MixtralForCausalLM(config).model.layers[0].mlp
+    theirs.experts.load_state_dict(ours.experts.state_dict())
+    theirs.gate.load_state_dict(ours.router.state_dict())
+
+    hidden = torch.randn(2, 5, 128, generator=torch.Generator().manual_seed(0))
+    (mixed, imbalance), expected = ours(hidden), theirs(hidden)
+    torch.testing.assert_close(mixed, expected)
+    # transformers adds up the shares of a token's two choices, where the paper's add up to 1.
+    logits = ours.router(hidden).flatten(0, 1)
+    torch.testing.assert_close(2 * imbalance, load_balancing_loss_func((logits,), 8, top_k=2))
+    (mixed.square().sum() + expected.square().sum()).backward()
+    for own, other in zip(ours.experts.parameters(), theirs.experts.parameters(), strict=True):
+        torch.testing.assert_close(own.grad, other.grad)
+
+
+@settings(max_examples=25)
+@given(
+    st.lists(st.integers(0, 5), min_size=1, max_size=4).filter(any),
+    st.sampled_from([3, 8]),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_a_grouped_product_is_a_product_for_each_group(counts, width, dtype):
+    generator = torch.Generator().manual_seed(0)
+    rows, weights = (  # small whole numbers, which bf16 holds exactly
+        torch.randint(-2, 3, shape, generator=generator, dtype=dtype).requires_grad_()
+        for shape in ((sum(counts), width), (len(counts), 2 * width, width))
+    )
+    found = grouped_linear(rows, weights, torch.tensor(counts).cumsum(0, dtype=torch.int32))
+    expected = torch.cat(list(map(F.linear, rows.split(counts), weights)))
+    assert torch.equal(found, expected)
+    gradients = [torch.autograd.grad(x, (rows, weights), x.sign()) for x in (found, expected)]
+    assert all(map(torch.equal, *gradients))
+
+
+def test_load_flops_weights_and_traffic_follow_the_routing(bench):
+    routings = "model.args.routing=balanced,skewed"
+    balanced, skewed = bench(*SMALL, *ONCE, "parallelism=ep", routings, "profiler=memory")
+    assert (balanced.experts.imbalance, balanced.experts.rank_imbalance) == (1, 1)
+    # Expert 0 gets all tokens, the odd ones a quarter each, and the other three none.
+    assert (skewed.experts.imbalance, skewed.experts.rank_imbalance) == (4, 1.5)
+    assert (skewed.experts.idle_share, skewed.experts.busiest_expert) == (3 / 8, 0)
+
+    model, expert, tokens = balanced.model, 3 * 128 * 192, 4 * 8
+    dense = model.parameters - 8 * expert
+    assert model.active_parameters == dense + 2 * expert
+    in_products = model.active_parameters - 64 * 128 - 3 * 128  # less the embedding and the norms
+    assert model.flops_per_step == 2 * tokens * (6 * in_products + 12 * 128 * 8)
+    assert balanced.memory.peak_by_category["parameters"] == 4 * (dense + 4 * expert)
+    assert balanced.throughput.samples_per_step == 8
+    # Between the two ranks: half of all rows, four times; 4 counts each; a ring all-reduce.
+    expected = 4 * (2 * tokens) * 128 * 4 + 2 * 4 * 8 + 2 * 4 * dense
+    assert [x.communication.predicted_tx_bytes for x in (balanced, skewed)] == [expected] * 2
+
+
+def test_a_checkpoints_grouped_products_count_as_recomputed(bench):
+    plain, again = bench(*SMALL, *ONCE, "parallelism=single", "parallelism.checkpointing=off,all")
+    assert plain.model.flops_per_step == again.model.flops_per_step
+    assert again.model.hardware_flops_per_step > 1.25 * again.model.flops_per_step
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "tp parallelism.loss_parallel=true",
+        "tp parallelism.ep=2 train.seq_len=3 train.batch_size=1",  # an uneven share of the tokens
+        "fsdp_ep parallelism.tp=2 parallelism.sequence_parallel=true train.clip_norm=0.1",
+        "zero1 parallelism.ep=2 parallelism.cp=2 world_size=4 train.clip_norm=0.1",
+        "fsdp_ep parallelism.pp=2 world_size=4",
+    ],
+)
+def test_experts_combine_with_the_other_axes(job_of, layout):
+    model = "model.args.shared_experts=1", "model.args.qk_norm=true", "model.args.balancing_loss=1"
+    result = job_of(*SMALL, *ONCE, *model, *f"parallelism={layout}".split(), "verify=true")
+    assert result.verification.passed
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout"),
+    [
+        ("mixtral", "pp"),
+        ("mixtral", "fsdp_ep world_size=2"),
+        ("qwen2_moe", "tp parallelism.sequence_parallel=true"),
+        ("qwen3_moe", "ep"),
+    ],
+)
+def test_transformers_mixtures(job_of, tmp_path, model_type, layout):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "shared_expert_intermediate_size": 32}
+    model = *hf(tmp_path, model_type=model_type, **sizes), "model.size=tiny", "train.seq_len=8"
+    result = job_of(*model, *ONCE, *f"parallelism={layout}".split(), "verify=true")
+    assert result.verification.passed
+    assert result.model.parameters - result.model.active_parameters == 2 * 2 * 3 * 64 * 128
+
+
+def test_a_model_without_experts_is_refused_before_launch(bench, tmp_path):
+    model = *hf(tmp_path, model_type="llama"), "model.size=tiny"
+    with pytest.raises(ConfigError, match="no module that holds"):
+        bench(*model, "parallelism=ep")
+
+
+@pytest.mark.quiet
+def test_an_overloaded_expert_is_found_and_an_even_load_is_not(bench):
+    sizes = "model.args.ffn_width=2048", "model.args.top_k=1", "train.seq_len=128", "profiler=trace"
+    results = bench(*SMALL, *sizes, "parallelism=ep", "model.args.routing=balanced,skewed")
+    even, uneven = ({x.kind: x for x in result.diagnosis.findings} for result in results)
+    assert "overloaded_expert" not in even
+    assert "2.0 times the mean" in uneven["overloaded_expert"].message
+    assert "expert 0 of layers.0.ffn.experts" in uneven["overloaded_expert"].message

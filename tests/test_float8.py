@@ -1,0 +1,53 @@
+"""train.precision=float8, which torchao emulates on CPU."""
+
+from importlib.util import find_spec
+
+import pytest
+from conftest import custom, warnings_with
+
+from expbench.analysis.peaks import peak_tflops
+from expbench.analysis.ranking import rankings
+from expbench.config.errors import Conflict
+from expbench.engine.build import build_workload
+from expbench.models.blocks import block_names
+from expbench.parallel.float8 import float8_layers
+
+pytestmark = pytest.mark.needs("libraries", lambda: find_spec("torchao"))
+SMALL = "model.args.layers=1", "model.args.vocab_size=64", "train.seq_len=8", "train.steps=1"
+FLOAT8 = "train.precision=float8"
+
+
+def test_it_is_verified_and_its_time_is_not_ranked(bench):
+    settings = *SMALL, "train.float8_recipe=rowwise", "verify=true"
+    bf16, float8 = bench(*settings, "train.precision=bf16,float8")
+    assert float8.verification.passed and float8.model.compute_dtype == "float8"
+    assert float8.verification.max_grad_error > 4 * bf16.verification.max_grad_error
+    assert warnings_with(float8, "mean nothing")
+    assert [ranking.jobs for ranking in rankings([bf16, float8])] == [[bf16]]
+    (broken,) = bench(*settings, FLOAT8, "parallelism.comms=false")
+    assert broken.status == "mismatch"
+
+
+def test_fsdp_gathers_one_byte_for_each_converted_weight(bench):
+    gathers = "parallelism.float8_all_gather=false,true"
+    wide, narrow = bench(*SMALL, FLOAT8, "parallelism=fsdp", gathers, "verify=true")
+    assert narrow.verification.passed
+    weights = 2 * 128 * 128 + 2 * 64 * 128 + 3 * 128 * 384
+    saved = wide.communication.predicted_tx_bytes - narrow.communication.predicted_tx_bytes
+    assert saved == pytest.approx(2 * 3 * weights, rel=0.001)  # in forward and in backward
+
+
+def test_the_head_and_routers_keep_their_precision(resolved):
+    def converted(*overrides):
+        workload = build_workload(job := resolved(FLOAT8, *overrides))
+        return float8_layers(workload.module, block_names(workload), job)
+
+    names = converted("model=moe", "model.args.experts=16", *SMALL)
+    assert names == {f"layers.0.attention.{name}" for name in ("query", "key", "value", "out")}
+    with pytest.raises(Conflict, match="nothing would run in float8"):
+        converted(*custom("mlp"), "model.args.width=20")
+
+
+def test_mfu_has_its_own_peak():
+    assert peak_tflops("NVIDIA H100 80GB HBM3", "float8") == 1979
+    assert peak_tflops("NVIDIA A100-SXM4-80GB", "float8") is None
