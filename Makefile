@@ -8,9 +8,9 @@ test_files = $(patsubst %,tests/test_%.py,$(1))
 CORE_TESTS := $(call test_files,adapters compat pipeline strategies verify)
 FAST_TESTS := $(call test_files,compare compat config dims estimate extending hangs metrics nodes pipeline \
 	statistics summary trace_files trace_rules traces verify)
-FLOOR := VENV=.venv-floor EXTRAS=test CONSTRAINTS=constraints-floor.txt
+FLOOR := WORKERS=2 VENV=.venv-floor EXTRAS=test CONSTRAINTS=constraints-floor.txt
 PYTHON314 ?= $(or $(shell command -v python3.14),.python3.14/bin/python3.14)
-LATEST := VENV=.venv-latest EXTRAS=test,timm CONSTRAINTS=constraints-latest.txt PYTHON=$(PYTHON314)
+LATEST := WORKERS=2 VENV=.venv-latest EXTRAS=test,timm CONSTRAINTS=constraints-latest.txt PYTHON=$(PYTHON314)
 BENCHMARKS ?= sweep_speed driver_cost planning_speed timing_error script_overhead tuned_defaults trace_speed \
 	advice ab_accuracy slow_link pipeline_cuts sharded_memory memory_savings faults
 
@@ -25,8 +25,10 @@ demo: $(READY)
 check: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not quiet" $(FAST_TESTS)
 
+# Three workers on two cores, because the cluster tests spend much of their time waiting.
+WORKERS ?= 3
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not quiet" $(TESTS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m "not quiet" $(TESTS)
 	$(BIN)/pytest -m "quiet" $(TESTS)
 
 test-floor:

@@ -140,6 +140,7 @@ def experts_and_context(session: Session) -> str:
     settings = ["cluster.share_gpus=true", "world_size=2", "verify=true", "repeats=1"]
     settings += ["model.args.layers=1", "train.seq_len=32", "train.steps=2", "train.warmup=1"]
     model = "model=moe", "model.args.routing=skewed", "train.precision=bf16", "profiler=none"
+    settings += ["model.args.vocab_size=64", "train.batch_size=2"]
     results = session.sweep("experts_and_context", "parallelism=ep,cp", *model, *settings)
     require(all(each["verification"]["passed"] for each in results), "verification did not pass")
     error = max(result["verification"]["max_grad_error"] for result in results)

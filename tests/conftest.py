@@ -26,6 +26,8 @@ from expbench.config.compose import own_hydra_state
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may reach beyond loopback
 # Inductor otherwise compiles a probe for each instruction set, in every cold cache.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on cores that other tests need
+    os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

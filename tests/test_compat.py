@@ -206,6 +206,17 @@ def test_triton_launches_are_reported_and_meta_tensors_never_reach_one(monkeypat
     assert (seen, outcomes) == (["relu"] * 2, ["launched", None])
 
 
+def test_only_over_a_thousand_dtensors_are_grouped_in_parts(world):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor
+
+    from expbench.parallel.parameters import by_mesh
+
+    weight = DTensor.from_local(torch.ones(1), init_device_mesh("cpu", (1,)))
+    assert list(map(len, by_mesh([weight] * 1024))) == [1024]
+    assert list(map(len, by_mesh([weight] * 1030))) == [64] * 16 + [6]
+
+
 def test_module_internals(world):
     tensor, layer = torch.ones(1), nn.Linear(2, 3)
     before = modules.version_of(tensor)

@@ -1,5 +1,7 @@
 """model=moe against transformers' Mixtral, and expert parallelism on real ranks."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,9 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from expbench import ConfigError
 from expbench.analysis.experts import active_parameters
 from expbench.engine.build import build_workload
+from expbench.meters.flops import count_flops
+from expbench.meters.meta_model import MetaModel
+from expbench.models.batches import Batch
 from expbench.models.experts import expert_modules
 from expbench.models.grouped import grouped_linear
 from expbench.parallel.materialize import materialize
@@ -138,6 +143,23 @@ def test_transformers_mixtures(job_of, tmp_path, model_type, layout):
     result = job_of(*model, *ONCE, *f"parallelism={layout}".split(), "verify=true")
     assert result.verification.passed
     assert result.model.parameters - result.model.active_parameters == 2 * 2 * 3 * 64 * 128
+
+
+def test_a_full_width_mixtral_is_counted_without_its_weights(resolved, tmp_path):
+    job = resolved(*hf(tmp_path, model_type="mixtral", num_hidden_layers=1), "train.seq_len=16")
+    workload, devices = build_workload(job), []
+
+    def count(model, forward):
+        devices.append(next(model.parameters()).device.type)
+        assert devices == ["meta"]
+        return count_flops([], True, model, forward)
+
+    batch = Batch(*workload.batch(1, torch.Generator()))
+    step = SimpleNamespace(job=job, workload=workload)
+    found = MetaModel(workload.module).examine(count, step, torch.device("meta"), batch)
+    active = 4096 * (2 * 4096 + 2 * 1024 + 8 + 2 * 3 * 14336 + 32000)
+    assert found.flops == pytest.approx(16 * (6 * active + 12 * 4096 * 16), rel=1e-6)
+    assert found.causal == 16 * 12 * 4096 * 16
 
 
 def test_a_model_without_experts_is_refused_before_launch(bench, tmp_path):

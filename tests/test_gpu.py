@@ -157,7 +157,7 @@ def test_async_tensor_parallelism_trains_as_one_plain_process_does(job_of):
         pytest.skip("needs 2 GPUs")
     settings = "parallelism.sequence_parallel=true", "parallelism.async_tp=true", "world_size=2"
     result = job_of(GPU, "parallelism=tp", *settings, "compiler=inductor", "verify=true")
-    assert result.verification.passed
+    assert result.verification.passed and not warnings_with(result, "async_tp has no effect")
 
 
 @pytest.mark.quiet

@@ -18,10 +18,12 @@ def node(name, **measured):
 
 @pytest.mark.parametrize("preset", sorted(built_in_options("parallelism") - {"single"}))
 def test_every_preset_takes_all_eight(resolved, preset):
-    assert resolved(f"parallelism={preset}", hardware=EIGHT_GPUS).processes == 8
+    assert resolved("model=moe", f"parallelism={preset}", hardware=EIGHT_GPUS).processes == 8
 
 
-@pytest.mark.parametrize("preset", ["tp parallelism.sequence_parallel=true", "pp"])
+@pytest.mark.parametrize(
+    "preset", ["tp parallelism.sequence_parallel=true model.args.layers=1", "pp"]
+)
 def test_the_default_model_trains_correctly_when_split_eight_ways(job_of, preset):
     short = "train.seq_len=16", "train.steps=1", "train.warmup=1"
     result = job_of(*f"parallelism={preset}".split(), "world_size=8", "verify=true", *short)

@@ -119,7 +119,14 @@ def test_ddp_and_zero1_combine_with_tp_and_pp(job_of, layout):
     settings = "train.clip_norm=0.1", "parallelism.bucket_cap_mb=0.25", "train.batch_size=2"
     result = job_of(*f"parallelism={layout}".split(), *small, *settings, "verify=true")
     assert result.verification.passed and result.config["train"]["global_batch_size"] == 4
-    assert len(result.communication.bucket_bytes) > 1
+    assert result.communication.bucket_bytes
+
+
+def test_our_buckets_close_at_the_cap_and_leave_an_unused_weight_alone(job_of):
+    model = *custom("with_an_unused_layer", file="splittable"), "train.lr=0.1", "verify=true"
+    result = job_of(*model, "parallelism.tp=2", "parallelism.bucket_cap_mb=0.001")
+    # From the last parameter to the first. A rank has half of `up`, and of `down`'s weight.
+    assert result.communication.bucket_bytes == [4 * (72 + 8 + 320), 4 * (40 + 320)]
 
 
 def test_zero1_halves_the_optimizer_state_of_a_stage(bench):
@@ -193,5 +200,6 @@ def test_a_pair_that_cannot_work_is_refused_before_launch(resolved, overrides, r
 
 
 def test_a_great_many_sharded_weights_are_updated_in_parts(job_of):
+    """The factory lowers what counts as a great many."""
     model = *custom("many_weights", file="splittable"), "parallelism=fsdp", "train.clip_norm=0.1"
     assert job_of(*model, "verify=true", "train.steps=1", "train.warmup=1").verification.passed

@@ -18,7 +18,8 @@ def summarize_traffic(
     """Summarize the traffic of the node that sends the most bytes."""
     first, over_gloo = launches[0].traffic, job.uses_gloo
     summary = Communication(launches[0].bucket_bytes, first[0].gradient_bytes)
-    if summary.gradient_bytes and job.dims.batch > 1 and not job.parallelism.skips_collectives:
+    has_replicas = job.dims.batch * job.dims.cp > 1
+    if summary.gradient_bytes and has_replicas and not job.parallelism.skips_collectives:
         summary.effective_gbit_s = 8 * summary.gradient_bytes / step_ms / 1e6
     if not nodes or len(first) == 1:
         return summary

@@ -91,6 +91,10 @@ def _without_unusable_cuda_graphs(job: Job) -> Resolved:
         reason, fix = f"the device is {job.device}", "device=cuda"
     elif job.dims.cp * job.dims.ep > 1:
         reason, fix = "cp and ep communicate inside each block", "parallelism=ddp"
+    elif (
+        "routing" in job.model.args and job.model.is_built_in and "bf16" not in job.train.precision
+    ):
+        reason, fix = "the experts wait for their token counts", "train.precision=bf16"
     elif job.microbatches > 1:
         reason, fix = "a replay overwrites accumulated gradients", "train.microbatches=1"
     else:

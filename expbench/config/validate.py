@@ -161,7 +161,7 @@ def _check_model_argument(model: Model, name: str, value: Any) -> None:
         raise ConfigError(f"{key} is not an argument of {model.name}. {hint}")
     kind = type(defaults[name])
     if kind is int:
-        Whole(min(1, defaults[name])).check(key, value)
+        Whole(0 if name == "shared_experts" else 1).check(key, value)
     elif kind is float:
         Real(zero=True).check(key, value)
         if name.endswith(("dropout", "_prob", "pdrop", "dropout_rate")):

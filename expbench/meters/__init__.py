@@ -20,8 +20,8 @@ from expbench.meters.traffic import TrafficMeter
 METERS: tuple[type[Meter[Any]], ...] = (
     EnergyMeter,
     ModelMeter,
-    CompileMeter,
     TraceMeter,
+    CompileMeter,
     NsysMeter,
     MemoryMeter,
     TrafficMeter,

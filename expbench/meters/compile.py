@@ -1,6 +1,7 @@
 """What torch.compile did: its time, graphs, graph breaks and recompiles."""
 
 from expbench.compat import compiler
+from expbench.compat.dispatch import OperatorObserver
 from expbench.config import warnings
 from expbench.engine.step import Step, TrainStep
 from expbench.meters.base import Meter
@@ -27,3 +28,14 @@ class CompileMeter(Meter[Step]):
             record.warnings.append(warnings.recompile_limit())
         if compiler.skipped_cuda_graphs():
             record.warnings.append(warnings.cuda_graphs_skipped())
+
+    def profile(self, step: Step, record: RankRecord) -> None:
+        """Inductor says nothing if its pass for async TP finds no pattern to replace."""
+        if self.job.is_script or not self.job.parallelism.async_tp or self.job.dims.tp == 1:
+            return
+        operators: set[str] = set()
+        with OperatorObserver(lambda operator, *_: operators.add(str(operator))):
+            step()
+        if not any(name.startswith("symm_mem.") for name in operators):
+            reason = "on this model, where inductor found no collective to fuse with a product"
+            record.warnings.append(warnings.unused_setting("parallelism.async_tp", reason))

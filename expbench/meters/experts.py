@@ -13,6 +13,7 @@ from expbench.compat.modules import without_fsdp1_wrappers
 from expbench.engine.step import TrainStep
 from expbench.meters.base import Meter
 from expbench.models.experts import expert_count, expert_modules, tokens_per_expert
+from expbench.models.nested import tensors_in
 from expbench.models.workload import Workload
 from expbench.results.records import ExpertLoad, RankRecord
 
@@ -50,7 +51,7 @@ class ExpertsMeter(Meter[TrainStep]):
     ) -> None:
         if is_in_backward():
             return
-        chosen = next(x for x in (*args, *kwargs.values()) if not x.is_floating_point())
+        chosen = next(x for x in tensors_in((args, kwargs)) if not x.is_floating_point())
         experts, parameters = self._layers[name]
         load = loads.setdefault(name, ExpertLoad([0] * experts, chosen.shape[-1], parameters))
         load.add(tokens_per_expert(chosen, experts).tolist())

@@ -6,11 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from expbench.compat.huggingface import masks_without_values
 from expbench.engine.precision import any_attention_backend, place, storage_dtype
 from expbench.engine.step import TrainStep
 from expbench.meters.base import Meter
 from expbench.models.batches import Batch
+from expbench.models.grouped import looped_grouped_mm
 from expbench.models.nested import map_tensors
 from expbench.models.workload import Workload, call
 from expbench.runtime.context import RankContext
@@ -40,7 +43,8 @@ class MetaModel:
             raise self._model
         with torch.compiler.set_stance("force_eager"), any_attention_backend():
             try:
-                return analyze(*_instantiate(torch.device("meta"), self._model, step, batch))
+                with masks_without_values(), _AnyGroupedProduct():
+                    return analyze(*_instantiate(torch.device("meta"), self._model, step, batch))
             except Exception:  # data-dependent control flow needs real tensors
                 return analyze(*_instantiate(device, self._model, step, batch))
 
@@ -54,6 +58,21 @@ class MetaModelMeter(Meter[TrainStep]):
 
     def before_parallelism(self, workload: Workload) -> None:
         self.meta_model = MetaModel(workload.module)
+
+
+class _AnyGroupedProduct(TorchFunctionMode):
+    """On the meta device, torch's own takes bf16 alone."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") == "_grouped_mm" and (args[0].ndim, args[1].ndim) == (
+            2,
+            3,
+        ):
+            return looped_grouped_mm(args[0], args[1], kwargs["offs"])
+        return func(*args, **kwargs)
 
 
 def _instantiate(

@@ -8,7 +8,7 @@ from functools import partial
 
 from torch import nn
 
-from expbench.compat.compiler import overlap_tensor_parallel, separate_compilation
+from expbench.compat.compiler import separate_compilation
 from expbench.config.effects import by_key
 from expbench.config.keys import flatten, updated
 from expbench.config.schema import Job
@@ -140,8 +140,6 @@ class Parallelizer:
             convert_to_float8(model, self.blocks, job)
         if mesh.tensor is not None:
             apply_tensor_parallel(self.workload, self.blocks, job, mesh.tensor)
-            if job.parallelism.async_tp:
-                overlap_tensor_parallel(mesh.tensor)
         if mesh.expert is not None:
             apply_expert_parallel(model, job, mesh)
         complete_token_means(model, job, mesh)

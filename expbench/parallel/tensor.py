@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -19,6 +20,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from expbench.compat.compiler import overlap_tensor_parallel
 from expbench.config.errors import Conflict
 from expbench.config.schema import Job, Parallelism
 from expbench.models.blocks import matches
@@ -105,6 +107,20 @@ def apply_tensor_parallel(
         sequence.split_between([model.get_submodule(name) for name in sliced], mesh)
     for names in tied:
         _tie_again(model, names)
+    if job.parallelism.async_tp:
+        _check_peer_access(mesh)
+        overlap_tensor_parallel(mesh)
+
+
+def _check_peer_access(mesh: DeviceMesh) -> None:
+    own = torch.cuda.current_device()
+    first = own - mesh.get_local_rank()  # the ranks of tp have adjacent GPUs
+    for peer in set(range(first, first + mesh.size())) - {own}:
+        if not torch.cuda.can_device_access_peer(own, peer):
+            raise Conflict(
+                f"GPU {own} cannot reach the memory of GPU {peer}, as over NVLink: "
+                "use parallelism.async_tp=false."
+            )
 
 
 def _named_style(

@@ -8,6 +8,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 
 import expbench
 from expbench.compat.groups import gather_without_coalescing
+from expbench.parallel import parameters
 
 
 class Slow(nn.Linear):
@@ -95,14 +96,33 @@ def gathers_as_on_a_shared_gpu(batch_size):
 class ManyWeights(nn.Module):
     def __init__(self):
         super().__init__()
-        self.weights = nn.ParameterList(torch.randn(4) / 30 for _ in range(1030))
+        self.weights = nn.ParameterList(torch.randn(4) / 30 for _ in range(35))
 
     def forward(self, x):
         return x * sum(self.weights)
 
 
 def many_weights(batch_size):
+    parameters._MANY_DTENSORS, parameters._PART_OF_MANY = 32, 8
     return ManyWeights(), torch.randn(batch_size, 4)
+
+
+class WithAnUnusedLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.unused = nn.Linear(8, 80), nn.Linear(80, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
+
+
+def with_an_unused_layer():
+    def batch(size, generator):
+        return torch.randn(size, 8, generator=generator), None
+
+    return expbench.Workload(
+        WithAnUnusedLayer(), batch, tp_plan={"up": "colwise", "down": "rowwise"}
+    )
 
 
 def in_place(batch_size):

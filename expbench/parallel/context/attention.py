@@ -83,7 +83,11 @@ def has_ring_kernel(query: Tensor, key: Tensor, value: Tensor, dropout: float, g
     if not query.is_cuda:
         return False
     call = cuda.SDPAParams(query, key, value, None, dropout, True, bool(gqa))
-    return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
+    return (
+        cuda.can_use_flash_attention(call)
+        or cuda.can_use_efficient_attention(call)
+        or cuda.can_use_cudnn_attention(call)
+    )
 
 
 def _with_gathered_keys(
