@@ -2,6 +2,7 @@
 
 import ast
 import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -144,6 +145,8 @@ def test_inductor_takes_the_settings_of_async_tp_and_the_memory_budget(world, mo
 
     monkeypatch.setattr(config, "_micro_pipeline_tp", False)  # fails if torch has renamed it
     monkeypatch.setattr(partitioner, "activation_memory_budget", 1.0)
+    with suppress(AttributeError):  # so that it is restored, where torch has it
+        monkeypatch.setattr(partitioner, "unsafe_treat_script_objects_as_zero_size", False)
     compiler.overlap_tensor_parallel(mesh := init_device_mesh("cpu", (1,)))
     compiler.set_activation_memory_budget(0.5)
     assert config._micro_pipeline_tp and partitioner.activation_memory_budget == 0.5

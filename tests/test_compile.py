@@ -64,7 +64,8 @@ def test_an_activation_memory_budget_trades_memory_for_recomputation(bench):
 def test_dispatch_and_gathered_attention_are_compiled_without_a_graph_break(job_of):
     settings = "model=moe", "model.args.layers=1", "train.seq_len=8", "parallelism.ep=2"
     eager = job_of(*settings, "parallelism=cp")
-    compiled = job_of(*settings, "parallelism=cp", "compiler=aot_eager", "compiler.fullgraph=true")
+    options = "compiler.fullgraph=true", "compiler.activation_memory_budget=0.5"
+    compiled = job_of(*settings, "parallelism=cp", "compiler=aot_eager", *options)
     assert compiled.launches[0].losses == pytest.approx(eager.launches[0].losses)
 
 

@@ -36,6 +36,9 @@ def set_activation_memory_budget(share: float) -> None:
     from torch._functorch import config
 
     config.activation_memory_budget = share
+    # From torch 2.13 a DeviceMesh is an input of the graph, which a budget would refuse to size.
+    if share < 1 and hasattr(config, "unsafe_treat_script_objects_as_zero_size"):
+        config.unsafe_treat_script_objects_as_zero_size = True
 
 
 def trace_data_dependent_sizes() -> None:
