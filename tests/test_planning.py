@@ -47,6 +47,13 @@ def test_a_derived_job_equals_hydras(monkeypatch, sweep, jobs, most):
     assert len(found) == jobs and compositions <= most
 
 
+@pytest.mark.parametrize("models", ["gradient_stack,llama", "llama,gradient_stack"])
+def test_an_options_settings_in_other_sections_stay_with_that_option(monkeypatch, models):
+    jobs, _ = composed([f"model={models}", "parallelism=ddp,fsdp"], monkeypatch)
+    found = {(x.job.model.name, x.job.train.precision, x.job.train.optimizer) for x in jobs}
+    assert found == {("gradient_stack", "pure_fp16", "sgd"), ("llama", "fp32", "adamw")}
+
+
 def test_a_users_file_may_depend_on_any_setting_or_option(monkeypatch, tmp_path):
     files = {
         "mine.yaml": "defaults: [config, steps: '${parallelism}']",

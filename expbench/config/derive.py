@@ -1,6 +1,6 @@
 """Deriving most jobs of a sweep from a few, because Hydra takes a tenth of a second for each.
 
-An override of one value changes only that value, and a built-in option changes only its own
+An override of one value changes only that value, and most built-in options change only their own
 section, unless the config has an interpolation. Hydra composes whatever this does not cover.
 """
 
@@ -18,7 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from expbench.compat.hydra_internals import override_dirname
 from expbench.config.schema import GROUPS, Job
-from expbench.config.sources import built_in_options
+from expbench.config.sources import BUILT_IN, built_in_options
+from expbench.config.text import read_text
 
 _SECTIONS = tuple(each.name for each in fields(Job))
 _CHANGE_THE_DEFAULTS = ("stock", "task", "script.path")
@@ -89,7 +90,7 @@ class Deriver:
         own: dict[str, list[str]] = {section: [] for section in _SECTIONS}
         shared, single_values = [], []
         for text, override, name in zip(overrides, parsed, names, strict=True):
-            if not self._has_own_files and _is_built_in_option(text):
+            if not self._has_own_files and _changes_its_own_section(text):
                 own[name].append(text)
             elif _sets_one_value(override) and _is_set_once(name, parsed):
                 own[name.partition(".")[0]].append(text.partition("=")[0])
@@ -112,7 +113,8 @@ def _hydra_settings(
             node.job.update(job)
         folder = str(node.sweep.subdir)
     runtime = settings["runtime"]
-    choices = {group: templates[group].plain.hydra["runtime"]["choices"][group] for group in GROUPS}
+    chosen = {group: templates[group].plain.hydra["runtime"]["choices"] for group in GROUPS}
+    choices = {group: each[group] for group, each in chosen.items() if group in each}
     return settings | {
         "overrides": settings["overrides"] | {"task": list(overrides)},
         "job": settings["job"] | job,
@@ -126,9 +128,12 @@ def _parsed(override: str) -> Override:
     return OverridesParser.create().parse_override(override)
 
 
-def _is_built_in_option(override: str) -> bool:
+@cache
+def _changes_its_own_section(override: str) -> bool:
+    """Whether it chooses a built-in option with no `@package` header, which could set any key."""
     group, _, option = override.partition("=")
-    return group in GROUPS and option in built_in_options(group)
+    is_built_in = group in GROUPS and option in built_in_options(group)
+    return is_built_in and "@package" not in read_text(BUILT_IN / group / f"{option}.yaml")
 
 
 def _sets_one_value(override: Override) -> bool:
