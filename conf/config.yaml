@@ -8,6 +8,7 @@ defaults:
   - compiler: eager
   - profiler: trace
   - cluster: local
+  - hardware: null
   - experiment: null
   - override hydra/launcher: expbench
   - override hydra/help: expbench

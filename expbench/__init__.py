@@ -7,18 +7,22 @@ if TYPE_CHECKING:
     from expbench.config.errors import ConfigError
     from expbench.models.workload import Workload
     from expbench.results.collection import Results, load
+    from expbench.results.prediction import Prediction
     from expbench.results.schema import Result
     from expbench.sweep.command import run
+    from expbench.sweep.predict import predict
 
-__all__ = ["ConfigError", "Result", "Results", "Workload", "load", "run"]
+__all__ = ["ConfigError", "Prediction", "Result", "Results", "Workload", "load", "predict", "run"]
 
 # Loaded on first use, because Workload brings in torch and run brings in Hydra.
 _HOMES = {
     "ConfigError": "expbench.config.errors",
+    "Prediction": "expbench.results.prediction",
     "Result": "expbench.results.schema",
     "Results": "expbench.results.collection",
     "Workload": "expbench.models.workload",
     "load": "expbench.results.collection",
+    "predict": "expbench.sweep.predict",
     "run": "expbench.sweep.command",
 }
 

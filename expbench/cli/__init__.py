@@ -23,7 +23,10 @@ _SUBCOMMANDS = {
     "analyze": "analyze",
     "compare": "compare",
     "ab": "ab",
+    "predict": "predict",
+    "calibrate": "calibrate",
 }
+_TAKE_OVERRIDES = {"doctor", "ab", "predict", "calibrate"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +64,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         raise ConfigError(f"{first} is not a command. Did you mean `expbench {close[0]}`?")
     if {"-sc", "--shell-completion"} & set(argv) and "COMP_LINE" in os.environ:
         typed = os.environ["COMP_LINE"].split(" ")[1:]
-        if len(typed) > 1 and typed[0] in _SUBCOMMANDS.keys() - {"doctor", "ab"}:
+        if len(typed) > 1 and typed[0] in _SUBCOMMANDS.keys() - _TAKE_OVERRIDES:
             return OK  # the shell then offers paths
         if len(typed) == 1:
             print(*(f"{name} " for name in _SUBCOMMANDS if name.startswith(typed[0])), end="")

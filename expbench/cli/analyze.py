@@ -54,11 +54,11 @@ def _diagnose(path: Path, reading: "Reading") -> Diagnosis:
 
 
 def _write_page(file: Path, traces: Path, diagnosis: Diagnosis) -> None:
-    from expbench.report.html import write_trace_page
+    from expbench.report.html import write_page
     from expbench.report.trace_charts import diagnosis_charts
 
     ranks = diagnosis.ranks
-    write_trace_page(
+    write_page(
         file,
         title=traces.resolve().name,
         subtitle=f"{counted(len(ranks), f'{ranks[0].device} rank')}",

@@ -9,7 +9,7 @@ from expbench.cli.exits import JOB_FAILED, OK
 from expbench.cli.traces import add_trace_flags, print_warnings, reading_traces
 from expbench.config.errors import ConfigError
 from expbench.report.comparison import markdown, print_comparison
-from expbench.report.html import write_trace_page
+from expbench.report.html import write_page
 from expbench.report.terminal import show_json
 from expbench.results.collection import load
 
@@ -72,7 +72,7 @@ def _compare_traces(args: Namespace) -> int:
         difference.print_difference(found)
     print_warnings(found.warnings)
     if args.html:
-        write_trace_page(
+        write_page(
             args.html,
             title=f"{args.a.resolve().name} and {args.b.resolve().name}",
             subtitle=f"A is {found.a}, and B is {found.b}",

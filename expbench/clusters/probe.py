@@ -31,9 +31,10 @@ def run_probe(
     question: str,
     arguments: Sequence[str],
     python: str | None = None,
+    module: str = "expbench.engine.probe",
 ) -> Any:
     done = subprocess.run(
-        [*python_module(python, "expbench.engine.probe"), question],
+        [*python_module(python, module), question],
         input=json.dumps(arguments).encode(),
         capture_output=True,
         env=os.environ | dict(variables),

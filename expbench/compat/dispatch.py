@@ -18,6 +18,17 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 OperatorCallback = Callable[[Any, Any, dict[str, Any], Any], None]
 
 
+def named_arguments(operator: Any, args: Any) -> dict[str, Any]:
+    names = (argument.name for argument in operator._schema.arguments)
+    return dict(zip(names, args, strict=False))
+
+
+def written_arguments(operator: Any) -> list[str]:
+    """The names of the arguments that an operator changes in place."""
+    arguments = operator._schema.arguments
+    return [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

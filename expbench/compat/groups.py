@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.tensor import DTensor
 
-from expbench.compat.dispatch import ObservingMode
+from expbench.compat.dispatch import ObservingMode, named_arguments
 
 
 def set_collective_timeout(seconds: float) -> None:
@@ -49,6 +49,16 @@ def _process_group(group: Any) -> dist.ProcessGroup:
     return group if isinstance(group, dist.ProcessGroup) else c10d._resolve_process_group(group)
 
 
+def group_of_collective(operator: Any, args: Any) -> dist.ProcessGroup | None:
+    """None for an operator that is no collective."""
+    if getattr(operator, "namespace", "") not in ("c10d", "_c10d_functional", "_dtensor"):
+        return None
+    named = named_arguments(operator, args)
+    if "process_group" in named:
+        return dist.ProcessGroup.unbox(named["process_group"])
+    return _process_group(group) if (group := named.get("group_name")) else None
+
+
 class CollectiveObserver(ObservingMode):
     """Calls `callback` with the name, named arguments and group of each collective that runs."""
 
@@ -59,13 +69,6 @@ class CollectiveObserver(ObservingMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # DTensor then dispatches the underlying collectives
-        if getattr(func, "namespace", "") in ("c10d", "_c10d_functional", "_dtensor"):
-            names = (argument.name for argument in func._schema.arguments)
-            named = dict(zip(names, args, strict=False))
-            if "process_group" in named:
-                self._callback(
-                    func.__name__, named, dist.ProcessGroup.unbox(named["process_group"])
-                )
-            elif group := named.get("group_name"):
-                self._callback(func.__name__, named, _process_group(group))
+        if group := group_of_collective(func, args):
+            self._callback(func.__name__, named_arguments(func, args), group)
         return func(*args, **kwargs or {})

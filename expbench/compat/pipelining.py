@@ -1,5 +1,6 @@
 """Undocumented parts of torch.distributed.pipelining."""
 
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +21,13 @@ class PipelineStage(pipelining.PipelineStage):
         """
         operations = super()._get_init_p2p_neighbors_ops()
         return [op for op in operations if op.group_peer != self.group_rank]
+
+
+def unbuilt_stage(ranks: int, stages: int) -> Any:
+    """Has as much of a stage as a schedule reads to put its actions in order."""
+    return SimpleNamespace(
+        group_rank=0, group_size=ranks, stage_index=0, num_stages=stages, submod=None
+    )
 
 
 def compute_order(schedule: Any) -> dict[int, list[tuple[int, str]]]:

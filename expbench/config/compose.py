@@ -254,6 +254,8 @@ def _name(
     group: str, option: str, settings: dict[str, Any], overrides: Sequence[str]
 ) -> dict[str, str]:
     """Label results with the config option that was chosen, so that a label cannot mislead."""
+    if group == "hardware":
+        return {"name": option}
     if group == "cluster" or settings.get("library"):  # there the name says what to run
         return {}
     name, key = settings["name"], f"{group}.name"
@@ -268,11 +270,12 @@ def _name(
 def _store_schema(is_stock: bool) -> None:
     """Gives Hydra a writable schema: a frozen dataclass would make every key read-only."""
     schema = OmegaConf.structured(default_job(is_stock))
-    sections = (*GROUPS, "train", "data", "script", "collectives", "wandb")
+    sections = (*GROUPS, "train", "data", "script", "collectives", "wandb", "predict")
     for node in (schema, *(schema[name] for name in sections)):
         OmegaConf.set_readonly(node, None)
     # The model is open for the arguments of a `_target_`. config.validate refuses any others.
-    for mapping in (schema.env, schema.model, schema.model.args, schema.script.flags):
+    mappings = schema.env, schema.model, schema.model.args, schema.script.flags, schema.hardware
+    for mapping in mappings:
         OmegaConf.set_struct(mapping, False)  # new keys need no `+` here
     ConfigStore.instance().store("schema", schema, provider="expbench")
 

@@ -13,6 +13,7 @@ from expbench.config.warnings import JobWarning, unused_setting
 
 # Labels, and presets whose values have been copied into other keys.
 _LABELS = ("model.sizes", "parallelism.name", "compiler.name", "profiler.name")
+_NOT_RUN = ("hardware",)  # in a real run, it only says what memory to expect
 _OVER_SSH = ("ssh", "mpi", "ec2")
 _CLUSTER_KEYS = {
     ("local",): "share_gpus",
@@ -31,7 +32,7 @@ _CLUSTER_KEYS = {
 
 def identity(job: Job, unused: Collection[str]) -> str:
     """A string that is equal for two resolved jobs exactly when they are duplicates."""
-    ignored = {*_LABELS, *unused}
+    ignored = {*_LABELS, *_NOT_RUN, *unused}
     settings = {key: value for key, value in flatten(job).items() if key not in ignored}
     return json.dumps(settings, sort_keys=True)
 
@@ -72,6 +73,7 @@ def keys_of(group: str, names: str) -> str:
 def unused_by_any_task(job: Job) -> Unused:
     if not job.is_adaptive:
         yield "budget_s", "without repeats=auto"
+    yield keys_of("predict", "tokens price_per_gpu_hour anchor"), "outside `expbench predict`"
     if not job.wandb.project:
         yield "wandb.entity wandb.mode", "without wandb.project"
     name = job.cluster.name

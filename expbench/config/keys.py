@@ -14,7 +14,7 @@ from expbench.config.secrets import hide_secret
 Settings = TypeVar("Settings")
 
 # Mappings whose keys the user chooses. Each is treated as one value and is not flattened.
-_OPEN_MAPPINGS = ("env", "model.args", "model.sizes", "script.flags")
+_OPEN_MAPPINGS = ("env", "model.args", "model.sizes", "script.flags", "hardware")
 
 
 def flatten(config: Job | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -13,7 +13,7 @@ from expbench.config.limits import EveryNth, Line, ListOf, OneOf, Real, Whole
 from expbench.config.strategies import STRATEGIES, Strategy
 
 CUSTOM_BUILDER = "expbench.models.custom:build"
-GROUPS = ("model", "parallelism", "compiler", "profiler", "cluster")
+GROUPS = ("model", "parallelism", "compiler", "profiler", "cluster", "hardware")
 MAX_LAUNCHES = 1000
 
 Count = Annotated[int, Whole(1)]
@@ -329,6 +329,13 @@ class Wandb:
 
 
 @dataclass(frozen=True)
+class Predict:
+    tokens: Annotated[float | None, Real(high=1e18)] = None  # to train on
+    price_per_gpu_hour: Annotated[float | None, Real()] = None
+    anchor: OptionalLine = None  # a run or sweep directory
+
+
+@dataclass(frozen=True)
 class Job:
     model: Model = field(default_factory=Model)
     parallelism: Parallelism = field(default_factory=Parallelism)
@@ -336,7 +343,7 @@ class Job:
     profiler: Profiler = field(default_factory=Profiler)
     cluster: Cluster = field(default_factory=Cluster)
     train: Train = field(default_factory=Train)
-    task: Annotated[str, OneOf("train", "collectives", "script")] = "train"
+    task: Annotated[str, OneOf("train", "collectives", "kernels", "script")] = "train"
     data: Data = field(default_factory=Data)
     script: Script = field(default_factory=Script)
     collectives: Collectives = field(default_factory=Collectives)
@@ -351,6 +358,8 @@ class Job:
     verify: bool = False
     verbose: bool = False
     env: dict[str, Any] = field(default_factory=dict)
+    hardware: dict[str, Any] = field(default_factory=dict)  # keys of config.hardware.Profile
+    predict: Predict = field(default_factory=Predict)
 
     @property
     def is_adaptive(self) -> bool:

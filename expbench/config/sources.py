@@ -1,6 +1,8 @@
 """Where Hydra looks for YAML files, and how it reads them."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import takewhile
 from pathlib import Path
@@ -51,20 +53,32 @@ class _YamlFolder(FolderSource):
 
     def read(self, file: Path) -> ConfigResult:
         text = read_text(file)
-        try:
+        with _explaining(file):
             header = self.parse_header(_header(text))
-            config = OmegaConf.create(text)
-        except yaml.MarkedYAMLError as error:
-            line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-            raise ConfigError(f"{file}{line} is not valid YAML: {error.problem}.") from None
-        except (yaml.YAMLError, OmegaConfBaseException, ValueError, AssertionError) as error:
-            reason = (str(error) or "it holds a single value, not keys").splitlines()[0]
-            raise ConfigError(f"{file} is not a valid config: {reason}.") from None
-        if not isinstance(config, DictConfig):
-            raise ConfigError(f"{file} holds a list: write lines of `key: value`.")
+        config = parse_config(text, file)
         if not config and not header["package"]:  # an empty preset changes nothing
             header["package"] = "_global_"
         return ConfigResult(self.provider, f"yaml://{self.path}", config, header)
+
+
+def parse_config(text: str, file: Path) -> DictConfig:
+    with _explaining(file):
+        config = OmegaConf.create(text)
+    if not isinstance(config, DictConfig):
+        raise ConfigError(f"{file} holds a list: write lines of `key: value`.")
+    return config
+
+
+@contextmanager
+def _explaining(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise ConfigError(f"{file}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError, AssertionError) as error:
+        reason = (str(error) or "it holds a single value, not keys").splitlines()[0]
+        raise ConfigError(f"{file} is not a valid config: {reason}.") from None
 
 
 def _header(text: str) -> str:

@@ -13,13 +13,13 @@ def decode_text(data: bytes | bytearray, errors: str = "strict") -> str:
     return data.decode(json.detect_encoding(data), errors)
 
 
-def read_text(file: Path) -> str:
-    """Read a small config file, and normalize its line endings."""
+def read_text(file: Path, limit: int = MAX_BYTES) -> str:
+    """Read a small file, and normalize its line endings."""
     try:
         with file.open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ConfigError(f"{file} is over the {MAX_BYTES >> 20} MiB limit for a config file.")
+            data = stream.read(limit + 1)
+        if len(data) > limit:
+            raise ConfigError(f"{file} is over the {limit >> 20} MiB limit for such a file.")
         text = decode_text(data)
     except OSError as error:
         raise ConfigError(f"Cannot read {file}: {error.strerror}.") from None

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, cast, get_args, get_origin, get_type_hints
 
 import msgspec
+from omegaconf import OmegaConf
 
 from expbench.config.errors import ConfigError, suggest
+from expbench.config.hardware import DTYPES, Profile
 from expbench.config.keys import flatten, is_variable_name, spell, updated
 from expbench.config.limits import ListOf, OneOf, Real, Whole
 from expbench.config.nodes import checked_cluster
@@ -17,7 +19,9 @@ from expbench.config.references import checked_reference, job_references
 from expbench.config.revision import with_commit
 from expbench.config.schema import Job, Model
 from expbench.config.script import checked_script
+from expbench.config.sources import parse_config
 from expbench.config.target import with_target
+from expbench.config.text import read_text
 
 _RANK_VARIABLES = {
     "RANK",
@@ -39,6 +43,7 @@ def validate(config: dict[str, Any], overridden: Collection[str] = ()) -> Job:
         "model": job.model if job.is_script else _checked_model(job.model),
         "cluster": checked_cluster(job.cluster),
         "env": _checked_env(job.env),
+        "hardware": _checked_hardware(job.hardware, overridden),
     }
     job = updated(job, changes)
     if job.revision is not None:
@@ -50,6 +55,27 @@ def validate(config: dict[str, Any], overridden: Collection[str] = ()) -> Job:
 def checked_setting(key: str, value: Any) -> Any:
     """The value of one top-level key, in its canonical spelling."""
     return getattr(_build(Job, {key: value}, prefix=""), key)
+
+
+def hardware_profile(values: dict[str, Any]) -> Profile:
+    for name in values.keys() - _type_hints(Profile).keys():
+        hint = suggest(str(name), _type_hints(Profile), prefix="hardware.")
+        raise ConfigError(f"hardware.{name} is not a setting. {hint}")
+    if missing := [name for name in ("memory_gib", "memory_gb_s", "tflops") if name not in values]:
+        raise ConfigError(
+            f"The hardware has no {missing[0]}: choose a profile, as in hardware=h100, or set "
+            "hardware.file to one from `expbench calibrate`."
+        )
+    profile: Profile = _build(Profile, values, prefix="hardware.")
+    for table in ("tflops", "operator_gb_s"):
+        for name, rate in getattr(profile, table).items():
+            Real().check(f"hardware.{table}.{name}", rate)
+    for name in profile.tflops.keys() - set(DTYPES):
+        hint = suggest(name, DTYPES, prefix="hardware.tflops.")
+        raise ConfigError(f"hardware.tflops.{name} is not a setting. {hint}")
+    if profile.power_limit_w and not profile.power_w:
+        raise ConfigError("hardware.power_limit_w needs the rated power: set hardware.power_w.")
+    return profile
 
 
 def unknown_key(key: str) -> ConfigError:
@@ -171,6 +197,26 @@ def _check_model_argument(model: Model, name: str, value: Any) -> None:
             Whole(1).check(key, item)
     if type(value) is not kind and kind is not float:
         raise ConfigError(f"{key}={spell(value)}: use a value like {spell(defaults[name])}.")
+
+
+def _checked_hardware(values: dict[str, Any], overridden: Collection[str]) -> dict[str, Any]:
+    """A file takes the place of the group's option, and overrides apply to either."""
+    names = {key.split(".")[1] for key in overridden if key.startswith("hardware.")}
+    if values.get("file"):
+        file = Path(str(values["file"])).expanduser().absolute()
+        read: Any = OmegaConf.to_container(parse_config(read_text(file), file))
+        own = values if "name" not in values else {n: values[n] for n in names & values.keys()}
+        values = {"name": file.stem} | read | own | {"file": str(file)}
+        for name in own.keys() & read.keys():
+            if isinstance(own[name], dict) and isinstance(read[name], dict):
+                values[name] = read[name] | own[name]
+    if not values:
+        return values
+    curves = hardware_profile(values).curves
+    # What was measured on one link says nothing of another that takes its place.
+    replaced = {False: "intra_node_gb_s" in names, True: "inter_node_gbit_s" in names}
+    kept = [curve for curve in curves if not replaced[curve.nodes > 1]]
+    return values | {"curves": msgspec.to_builtins(kept)} if curves else values
 
 
 def _checked_env(env: dict[str, Any]) -> dict[str, str]:

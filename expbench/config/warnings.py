@@ -49,6 +49,14 @@ def oversubscribed(ranks: int, threads: int, cpus: int, ranks_key: str) -> str:
 
 
 @_kind
+def predicted_not_to_fit(job: str, needed: str, capacity: str, hardware: str) -> str:
+    return (
+        f"{job} is predicted not to fit: a rank needs {needed}, and {hardware} has {capacity}. "
+        "`expbench predict -m` compares layouts, checkpointing and microbatches."
+    )
+
+
+@_kind
 def shared_gpus() -> str:
     return (
         "With cluster.share_gpus=true, ranks may take turns on a GPU and communicate over gloo. "

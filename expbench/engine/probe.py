@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout, suppress
 from datetime import timedelta
 from typing import Any
@@ -84,13 +84,13 @@ def broadcast(message: str, host: str, port: str, rank: str, ranks: str, timeout
     return message
 
 
-_QUESTIONS: dict[str, Callable[..., Any]] = {
-    question.__name__: question for question in (accelerators, backends, model, broadcast)
-}
-
-if __name__ == "__main__":
+def serve(questions: Mapping[str, Callable[..., Any]]) -> None:
     die_with_parent(signal.SIGKILL)
     arguments = json.load(sys.stdin)
     with redirect_stdout(sys.stderr):
-        answer = _QUESTIONS[sys.argv[1]](*arguments)
+        answer = questions[sys.argv[1]](*arguments)
     print(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    serve({question.__name__: question for question in (accelerators, backends, model, broadcast)})

@@ -43,7 +43,7 @@ class MetaModel:
             raise self._model
         with torch.compiler.set_stance("force_eager"), any_attention_backend():
             try:
-                with masks_without_values(), _AnyGroupedProduct():
+                with masks_without_values(), AnyGroupedProduct():
                     return analyze(*_instantiate(torch.device("meta"), self._model, step, batch))
             except Exception:  # data-dependent control flow needs real tensors
                 return analyze(*_instantiate(device, self._model, step, batch))
@@ -60,7 +60,7 @@ class MetaModelMeter(Meter[TrainStep]):
         self.meta_model = MetaModel(workload.module)
 
 
-class _AnyGroupedProduct(TorchFunctionMode):
+class AnyGroupedProduct(TorchFunctionMode):
     """On the meta device, torch's own takes bf16 alone."""
 
     def __torch_function__(

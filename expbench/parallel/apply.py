@@ -24,7 +24,7 @@ from expbench.parallel.context.attention import attention_across
 from expbench.parallel.contexts import Context
 from expbench.parallel.dtypes import mixed_dtypes
 from expbench.parallel.expert import apply_expert_parallel, complete_token_means
-from expbench.parallel.float8 import convert_to_float8
+from expbench.parallel.float8 import check_float8_kernels, convert_to_float8
 from expbench.parallel.fsdp import give_scalars_a_dimension
 from expbench.parallel.materialize import materialize, materialize_parts
 from expbench.parallel.mesh import Mesh
@@ -66,7 +66,7 @@ class Parallelizer:
     def whole_model(self) -> ParallelModel:
         model = self.workload.module
         self._reshape_scalars()
-        self._split_layers()
+        self.split_layers()
         parts = list(map(model.get_submodule, part_names(model))) if self.workload.step else []
         blocks = self._checkpoint_and_compile(model, parts)
         if self.workload.step:
@@ -79,6 +79,17 @@ class Parallelizer:
         if self.workload.step:
             return self._with_call_order(self.strategy.wrap_parts(model, parts))
         return self._with_call_order(self.strategy.wrap(model, blocks))
+
+    def split_layers(self) -> None:
+        model, job, mesh = self.workload.module, self.job, self.mesh
+        if job.train.precision == "float8":
+            check_float8_kernels(job)
+            convert_to_float8(model, self.blocks, job)
+        if mesh.tensor is not None:
+            apply_tensor_parallel(self.workload, self.blocks, job, mesh.tensor)
+        if mesh.expert is not None:
+            apply_expert_parallel(model, job, mesh)
+        complete_token_means(model, job, mesh)
 
     def attention(self) -> Context:
         """The context that every forward and backward has to run in."""
@@ -108,7 +119,7 @@ class Parallelizer:
         dtype = mixed_dtypes(job.parallelism)[0]
         with autocast():
             trace = trace_model(workload, self.blocks, example, mesh.device, dtype)
-        self._split_layers()
+        self.split_layers()
 
         def costs() -> Costs:
             with autocast(), self.attention()(), _trial_compilation(job):
@@ -133,16 +144,6 @@ class Parallelizer:
     def _reshape_scalars(self) -> None:
         if self.job.parallelism.shards_parameters:
             give_scalars_a_dimension(self.workload.module)
-
-    def _split_layers(self) -> None:
-        model, job, mesh = self.workload.module, self.job, self.mesh
-        if job.train.precision == "float8":
-            convert_to_float8(model, self.blocks, job)
-        if mesh.tensor is not None:
-            apply_tensor_parallel(self.workload, self.blocks, job, mesh.tensor)
-        if mesh.expert is not None:
-            apply_expert_parallel(model, job, mesh)
-        complete_token_means(model, job, mesh)
 
     def _with_call_order(self, model: ParallelModel) -> ParallelModel:
         job, units = self.job, self.strategy.gathering_modules(model.module)

@@ -22,7 +22,7 @@ from expbench.parallel.model import ParallelModel
 from expbench.parallel.partwise import PartwiseDdp
 from expbench.parallel.zero import ShardedOptimizer
 
-_TORCHS_BUCKET_MB = 25
+TORCHS_BUCKET_MB = 25
 
 
 class Ddp(DataParallel):
@@ -62,7 +62,7 @@ class Ddp(DataParallel):
         job, options = self.job, self.job.parallelism
         if options.skips_collectives or job.train.mode == "forward":
             return super().wrap_stages(stages, parts)
-        cap_bytes = (options.bucket_cap_mb or _TORCHS_BUCKET_MB) * 2**20
+        cap_bytes = (options.bucket_cap_mb or TORCHS_BUCKET_MB) * 2**20
         dtype = DTYPES.get(options.comm_hook)
         buckets = GradientBuckets(parts, self._group_of, job.microbatches, cap_bytes, dtype)
         return ParallelModel(

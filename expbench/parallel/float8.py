@@ -17,9 +17,12 @@ from expbench.parallel.sequence import is_inside
 _ALIGNMENT = 16  # of both dimensions of a weight, for the kernel
 
 
-def convert_to_float8(model: nn.Module, blocks: Sequence[str], job: Job) -> None:
+def check_float8_kernels(job: Job) -> None:
     if not job.emulates_float8 and not _has_float8_kernels():
         raise Conflict(f"{torch.cuda.get_device_name()} has no float8 kernels: use bf16.")
+
+
+def convert_to_float8(model: nn.Module, blocks: Sequence[str], job: Job) -> None:
     names, float8 = float8_layers(model, blocks, job), _torchao()
     config = replace(
         float8.Float8LinearConfig.from_recipe_name(job.train.float8_recipe),
@@ -71,7 +74,8 @@ def _has_float8_kernels() -> bool:
 
 
 def _torchao() -> Any:
-    logging.getLogger("torchao").setLevel(logging.ERROR)  # it lists kernels that we do not use
+    for name in ("torchao", "torch.utils._pytree"):  # they list kernels and APIs that we do not use
+        logging.getLogger(name).setLevel(logging.ERROR)
     try:
         from torchao import float8
     except ImportError as error:

@@ -22,6 +22,7 @@ from torch.func import functional_call
 
 from expbench.compat.styles import CustomStyle
 from expbench.config.errors import Conflict
+from expbench.models.grouped import as_autocast
 
 
 @dataclass
@@ -31,7 +32,8 @@ class SharedInput(CustomStyle):
     source: Placement
 
     def apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
-        convert_first_input(module, lambda hidden: _replicated(hidden, self.source, device_mesh))
+        # Cast first, as each of its users would, so that half as many bytes are sent and kept.
+        convert_first_input(module, lambda x: _replicated(as_autocast(x), self.source, device_mesh))
         return module
 
 

@@ -29,12 +29,12 @@ def render(template: str, **content: Any) -> str:
 
 
 def check_destination(file: Path) -> None:
-    """Called before any trace is read. It also keeps a page from replacing a trace."""
+    """Called before the slow work. It also keeps a page from replacing another kind of file."""
     if file.is_dir() or not file.parent.is_dir():
         raise ConfigError(f"Cannot write {file}: give --html a file in a folder that exists.")
     if file.exists() and file.suffix.lower() not in (".html", ".htm"):
         raise ConfigError(f"{file} exists, and is not a page: give --html another name.")
 
 
-def write_trace_page(file: Path, **content: Any) -> None:
-    write_atomically(file, render("traces.html", **content).encode(errors="replace"))
+def write_page(file: Path, **content: Any) -> None:
+    write_atomically(file, render("findings.html", **content).encode(errors="replace"))

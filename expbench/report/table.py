@@ -146,12 +146,12 @@ def _notes(
         notes, key=lambda kind: (kind == "note", kind == "warning", kind == "finding")
     ):
         for text, names in list(notes[kind].items())[:_NOTES_SHOWN]:
-            yield f"{kind}{_job_suffix(names, len(results))}: {text}"
+            yield f"{kind}{job_suffix(names, len(results))}: {text}"
         if len(notes[kind]) > _NOTES_SHOWN:
             yield f"{kind}: {len(notes[kind]) - _NOTES_SHOWN} more are in the report."
 
 
-def _job_suffix(names: Sequence[str], jobs: int) -> str:
+def job_suffix(names: Sequence[str], jobs: int) -> str:
     if len(names) == jobs:
         return " (all jobs)" if jobs > 1 else ""
     listed = ", ".join(sorted(names, key=lambda name: name.zfill(8))[:_MAX_JOBS_LISTED])

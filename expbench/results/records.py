@@ -134,6 +134,23 @@ class CollectiveSample:
 
 
 @dataclass
+class TimedShape:
+    shape: list[int]
+    seconds: float
+
+
+@dataclass
+class KernelRecord:
+    dtype: str  # of `layers` and `attentions`
+    tflops: dict[str, float]  # of one square product
+    layers: list[TimedShape]
+    attentions: list[TimedShape]
+    operator_gb_s: dict[str, float]
+    memory_gb_s: float
+    interference: float | None
+
+
+@dataclass
 class JobRecords(Generic[LaunchRecord]):
     """The records of a job's finished launches. Its result is derived from these alone."""
 

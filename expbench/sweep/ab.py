@@ -10,6 +10,7 @@ from expbench.config.schema import Job
 from expbench.report.progress import Progress
 from expbench.results.manifest import AbTest, RootDirectory
 from expbench.sweep.command import Command
+from expbench.sweep.memory_check import warn_if_too_large
 from expbench.sweep.plan import EXTENSION_KEYS, Planner
 from expbench.sweep.queue import plan_submissions
 
@@ -46,6 +47,7 @@ class AbCommand(Command):
             for n, (name, side) in enumerate(zip("AB", self._sides, strict=True))
         ]
         self._check_pair()
+        warn_if_too_large(self._jobs)
         if not self._print_if_dry_run():
             self._claim("hydra.sweep.dir")
             self._run(pair)

@@ -29,6 +29,7 @@ from expbench.results.collection import Results
 from expbench.results.directory import write_atomically
 from expbench.results.manifest import Manifest, RootDirectory, refuse_used
 from expbench.sweep.dispatch import Dispatcher
+from expbench.sweep.memory_check import warn_if_too_large
 from expbench.sweep.plan import PlannedJob, Planner
 from expbench.sweep.publish import conclude, publish
 
@@ -99,6 +100,7 @@ class Command:
         self._raise_if_all_skipped()
         if self._dispatcher.cluster(planned.job).serve_another_driver(planned.job):
             return
+        warn_if_too_large(self._jobs)
         if self._print_if_dry_run():
             return
         self._claim("hydra.run.dir")
@@ -114,6 +116,7 @@ class Command:
             for number, overrides in enumerate(self._progress.counting("Planning", grid)):
                 self._plan(overrides, number)
             self._raise_if_all_skipped()
+            warn_if_too_large(self._jobs)
             if self._print_if_dry_run():
                 return
         elif master.cluster.dry_run or not master.cluster.wait:
@@ -141,6 +144,7 @@ class Command:
         jobs = [self._plan(overrides, n) for n, overrides in enumerate(job_overrides, start=first)]
         if len(self._planned) > self._manifest_size:
             refuse_used([composed.directory for composed, _ in jobs], "hydra.sweep.dir")
+            warn_if_too_large([planned for _, planned in jobs])
             self._dispatcher.check([planned for _, planned in jobs], self.root)
             self._write_manifest()
         return self._run(jobs)

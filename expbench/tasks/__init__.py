@@ -13,6 +13,7 @@ from expbench.config.strategies import Unused
 from expbench.config.warnings import JobWarning
 from expbench.tasks.base import Task
 from expbench.tasks.collectives import CollectivesTask
+from expbench.tasks.kernels import KernelsTask
 from expbench.tasks.script import ScriptTask
 from expbench.tasks.train import TrainTask
 
@@ -20,6 +21,7 @@ from expbench.tasks.train import TrainTask
 TASKS: dict[str, Task[Any]] = {
     "train": TrainTask(),
     "collectives": CollectivesTask(),
+    "kernels": KernelsTask(),
     "script": ScriptTask(),
 }
 

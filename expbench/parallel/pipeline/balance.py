@@ -1,6 +1,7 @@
 """Balancing pipeline stages, and predicting the pipeline bubble."""
 
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -32,6 +33,33 @@ class Action(NamedTuple):
     kind: str  # F: forward; B: full backward; I: backward for inputs; W: backward for weights
     microbatch: int
 
+    def source(self, stages: int) -> "Action | None":
+        """The neighbouring stage's action whose result this one needs, by its `result`."""
+        stage = self.stage - 1 if self.kind == "F" else self.stage + 1
+        if self.kind == "W" or not 0 <= stage < stages:
+            return None
+        return Action(stage, self.result.kind, self.microbatch)
+
+    @property
+    def result(self) -> "Action":
+        """B and I send the same gradients."""
+        return Action(self.stage, "B", self.microbatch) if self.kind == "I" else self
+
+
+def in_causal_order(
+    order: Mapping[int, Sequence[Action]], stages: int
+) -> Iterator[tuple[int, Action]]:
+    """Every rank's actions in their order, each after the action whose result it needs."""
+    waiting = {rank: deque(actions) for rank, actions in order.items()}
+    done: set[Action | None] = {None}
+    while any(waiting.values()):
+        before = len(done)
+        for rank, actions in waiting.items():
+            while actions and actions[0].source(stages) in done:
+                done.add(actions[0].result)
+                yield rank, actions.popleft()
+        assert len(done) > before, "the schedule deadlocks"
+
 
 def bubble(
     order: Mapping[int, Sequence[Action]],
@@ -43,27 +71,13 @@ def bubble(
 
     transfer[i] is the one-way transfer time between stage i and stage i + 1.
     """
-    ends: dict[tuple[int, bool, int], float] = {}  # by stage, whether forward, and microbatch
-    clocks, done, busy = dict.fromkeys(order, 0.0), dict.fromkeys(order, 0), 0.0
-
-    def ready_at(stage: int, kind: str, microbatch: int) -> float | None:
-        source = stage - 1 if kind == "F" else stage + 1
-        if kind == "W" or not 0 <= source < len(forward):
-            return 0.0
-        sent = ends.get((source, kind == "F", microbatch))
-        return None if sent is None else sent + transfer[min(stage, source)]
-
-    while any(done[rank] < len(actions) for rank, actions in order.items()):
-        rank, ready = next(
-            (rank, ready)
-            for rank, actions in order.items()
-            if done[rank] < len(actions) and (ready := ready_at(*actions[done[rank]])) is not None
-        )
-        stage, kind, microbatch = order[rank][done[rank]]
+    ends: dict[Action, float] = {}
+    clocks, busy = dict.fromkeys(order, 0.0), 0.0
+    for rank, action in in_causal_order(order, len(forward)):
+        stage, kind, _ = action
+        if source := action.source(len(forward)):
+            clocks[rank] = max(clocks[rank], ends[source] + transfer[min(stage, source.stage)])
         duration = forward[stage] if kind == "F" else backward[stage] / (1 if kind == "B" else 2)
-        clocks[rank] = max(clocks[rank], ready) + duration
-        if kind != "W":
-            ends[stage, kind == "F", microbatch] = clocks[rank]
-        done[rank] += 1
+        ends[action.result] = clocks[rank] = clocks[rank] + duration
         busy += duration
     return 1 - busy / (len(order) * max(clocks.values()))

@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
-from expbench.compat.pipelining import PipelineStage, compute_order
+from expbench.compat.pipelining import PipelineStage, compute_order, unbuilt_stage
 from expbench.config.schema import ONE_STAGE_SCHEDULES, Job
 from expbench.models.batches import Batch
 from expbench.models.nested import tensors_in
@@ -120,6 +121,21 @@ class Pipeline:
 
     def buffers(self) -> list[Any]:
         return [stage.receive_buffers() for stage in self._stages]
+
+
+def planned_actions(job: Job) -> dict[int, list[Action]]:
+    """The actions of a job's schedule, without building its stages."""
+    return _planned_actions(job.parallelism.schedule, job.dims.pp, job.stages, job.microbatches)
+
+
+@lru_cache
+def _planned_actions(
+    name: str, ranks: int, stages: int, microbatches: int
+) -> dict[int, list[Action]]:
+    own = [unbuilt_stage(ranks, stages) for _ in range(stages // ranks)]
+    return actions_by_rank(
+        _SCHEDULES[name](own[0] if name in ONE_STAGE_SCHEDULES else own, microbatches)
+    )
 
 
 def actions_by_rank(schedule: Any) -> dict[int, list[Action]]:

@@ -55,7 +55,7 @@ def trace_model(
         recorder.add_input(tensor)
 
     def forward() -> Tensor:
-        with recorder.watching(dict(_leaves(model, blocks))):
+        with recorder.watching(dict(leaf_modules(model, blocks))):
             return workload.loss_of(call(model, batch.inputs), batch.targets)
 
     # No backward follows, so no activations need to be saved.
@@ -196,9 +196,10 @@ def buffer_copies(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
     }
 
 
-def _leaves(
+def leaf_modules(
     parent: nn.Module, blocks: Sequence[str], prefix: str = ""
 ) -> Iterator[tuple[str, nn.Module]]:
+    """The blocks, and the layers outside of them. A pipeline is never cut inside one."""
     for short_name, module in parent.named_children():
         name = prefix + short_name
         holds_blocks = any(other.startswith(f"{name}.") for other in blocks)
@@ -209,4 +210,4 @@ def _leaves(
         ):
             yield name, module
         else:
-            yield from _leaves(module, blocks, f"{name}.")
+            yield from leaf_modules(module, blocks, f"{name}.")

@@ -1,0 +1,211 @@
+"""Fits the efficiencies of the hardware profiles to published measurements, and prints them.
+
+Kernels and links are fitted to timings of their own, and the rest to whole steps. A framework other
+than torchtitan gets a scale factor during the fit, which is then thrown away.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import published
+from scipy.optimize import least_squares
+
+from expbench.analysis.nccl_tests import read_curves
+from expbench.config.dims import ParallelDims
+from expbench.config.schema import Job
+from expbench.prediction.calibration import fit_positive, product
+from expbench.prediction.kernels import Kernels
+from expbench.prediction.network import Group, Network
+from expbench.prediction.predictor import Predictor
+
+# What is expected before any step is seen: a value, and the standard deviation of its logarithm.
+PRIORS = {
+    "sustained_efficiency": (0.9, 0.15),
+    "memory_efficiency": (0.8, 0.15),
+    "attention_efficiency": (0.5, 0.3),
+    "tensorwise_efficiency": (0.85, 0.15),
+    "rowwise_efficiency": (0.7, 0.2),
+    "operator_us": (10, 0.5),
+    "dispatch_us": (20, 0.7),
+    "collective_us": (40, 0.5),
+    "inter_node_interference": (0.2, 0.5),
+    "async_tp_overlap": (0.5, 0.3),
+}
+BY_GENERATION = {"sustained_efficiency": 0.08, "attention_efficiency": 0.25}
+GENERATIONS = {"a100_40gb": "ampere", "a100_80gb": "ampere", "h100": "hopper", "h200": "hopper"}
+GENERATIONS |= {"b200": "blackwell"}
+FRAMEWORK_DEVIATION, RUN_DEVIATION = 0.1, 0.1
+RUNS_OF_A_SOURCE = 30  # each counts as this many independent runs, however many it has
+MOST_RUNS = 110  # of one source, evenly spaced, to save time
+_STEP, _ITERATIONS = 0.1, 3
+
+predictor = Predictor()
+
+
+def fit_logs(errors, start: dict[str, float]) -> tuple[dict[str, float], float]:
+    """The fitted values, and the mean error that is left."""
+    values = fit_positive(errors, start)
+    return values, float(np.abs(np.expm1(errors(values))).mean())
+
+
+def fit_products(gpu: str) -> tuple[dict[str, float], float]:
+    """On shapes that training has: 256 or more in every dimension."""
+    rows = [row for row in published.table("gemm.csv") if row["gpu"] == gpu]
+    timed = [([int(row[x]) for x in "mnk"], float(row["time_us"])) for row in rows]
+    products = [(product(*shape, "bf16"), us) for shape, us in timed if min(shape) >= 256]
+
+    def errors(values):
+        kernels = Kernels(replace(published.profile(gpu), sustained_efficiency=1, **values), Job())
+        return [math.log(kernels.seconds(each) * 1e6 / us) for each, us in products]
+
+    start = {"kernel_us": 3, "matmul_efficiency": 0.8, "matmul_edge": 64, "matmul_depth": 128}
+    return fit_logs(errors, start)
+
+
+def fit_links(timings, start: dict[str, float]) -> tuple[dict[str, float], float]:
+    """Each timing is a profile, a collective, its group, its bytes and its microseconds."""
+
+    def errors(values):
+        return [
+            math.log(network(profile, values).seconds(op, group, size) * 1e6 / us)
+            for profile, op, group, size, us in timings
+        ]
+
+    def network(profile, values):
+        return Network(replace(profile, **values), ParallelDims(), 8)
+
+    return fit_logs(errors, start)
+
+
+def fit_within_nodes(gpu: str):
+    timings = [
+        (published.profile(gpu), x["op"], Group(int(x["gpus"]), 1), size, float(x["time_us"]))
+        for x in published.table("collectives.csv")
+        if x["gpu"] == gpu and (size := int(x["bytes"])) >= 2**20
+    ]
+    return fit_links(timings, {"intra_node_efficiency": 0.75, "intra_node_us": 1})
+
+
+def fit_between_nodes():
+    """A p4d has 400 Gbit/s in all, and the H100 cluster 400 for each GPU."""
+    logs = {
+        "aws-a100-2x8-all_reduce.log": replace(
+            published.profile("a100_40gb"), inter_node_gbit_s=400
+        ),
+        "xxrjun-h100-10x8.log": published.profile("h100"),
+    }
+    timings = [
+        (profile, curve.op, Group(curve.ranks, curve.nodes), size, us)
+        for name, profile in logs.items()
+        for curve in read_curves(published.FOLDER / "nccl-tests" / name)
+        for size, us in zip(curve.bytes, curve.time_us, strict=True)
+        if size >= 2**20 and curve.op != "send_recv"
+    ]
+    return fit_links(timings, {"inter_node_efficiency": 0.85, "inter_node_us": 7})
+
+
+class StepFit:
+    """Gauss-Newton in logarithms, with the slopes at the priors.
+
+    A key is a name, or a name and the generation that it is for, or a source.
+    """
+
+    def __init__(self, runs: list[published.Run]) -> None:
+        by_source = {x.source: [run for run in runs if run.source == x.source] for x in runs}
+        spaced = (np.linspace(0, len(own) - 1, MOST_RUNS).round() for own in by_source.values())
+        self.runs = [
+            own[int(number)]
+            for own, numbers in zip(by_source.values(), spaced, strict=True)
+            for number in np.unique(numbers)
+        ]
+        generations = dict.fromkeys(GENERATIONS.values())
+        self._deviations = {name: deviation for name, (_, deviation) in PRIORS.items()}
+        self._deviations |= {(n, g): BY_GENERATION[n] for n in BY_GENERATION for g in generations}
+        self._deviations |= dict.fromkeys(
+            sorted(by_source.keys() - {"torchtitan"}), FRAMEWORK_DEVIATION
+        )
+
+    def solve(self, left_out: str | None = None) -> dict:
+        """Each key's logarithm, less that of its prior."""
+        runs = [run for run in self.runs if run.source != left_out]
+        counts = Counter(run.source for run in runs)
+        weights = np.sqrt([RUNS_OF_A_SOURCE / counts[run.source] for run in runs]) / RUN_DEVIATION
+        deviations, logs = np.array([*self._deviations.values()]), np.zeros(len(self._deviations))
+        for _ in range(_ITERATIONS):
+            start = dict(zip(self._deviations, logs, strict=True))
+            errors, slopes = map(
+                np.array, zip(*(self._linear(x, start) for x in runs), strict=True)
+            )
+
+            def residuals(new, errors=errors, slopes=slopes, old=logs):
+                linear = errors + slopes @ (new - old)
+                robust = linear / (1 + (linear / RUN_DEVIATION) ** 2) ** 0.25
+                return np.concatenate((weights * robust, new / deviations))
+
+            logs = least_squares(residuals, logs).x
+        return dict(zip(self._deviations, logs.tolist(), strict=True))
+
+    def _linear(self, run: published.Run, logs: dict) -> tuple[float, list[float]]:
+        error, slopes = log_error(run, values_for(run.profile.name, logs)), slopes_at_priors(run)
+        generation = GENERATIONS[run.profile.name]
+        slopes = slopes | {(name, generation): slopes[name] for name in BY_GENERATION}
+        slopes[run.source] = 1.0
+        return error + logs.get(run.source, 0.0), [slopes.get(key, 0.0) for key in logs]
+
+
+def values_for(hardware: str | None, logs: dict) -> dict[str, float]:
+    generation = GENERATIONS.get(hardware)
+    return {
+        name: prior * math.exp(logs[name] + logs.get((name, generation), 0.0))
+        for name, (prior, _) in PRIORS.items()
+    }
+
+
+def with_values(profile, values: dict[str, float]):
+    """Nothing here tells interference within a node from that between nodes."""
+    return replace(profile, intra_node_interference=values["inter_node_interference"], **values)
+
+
+def log_error(run: published.Run, values: dict[str, float]) -> float:
+    return math.log(predictor.step_ms(run.job, with_values(run.profile, values)) / run.step_ms)
+
+
+@cache
+def slopes_at_priors(run: published.Run) -> dict[str, float]:
+    priors = {name: prior for name, (prior, _) in PRIORS.items()}
+    base, slopes = log_error(run, priors), dict.fromkeys(priors, 0.0)
+    for name in (name for name in priors if _matters(name, run)):
+        raised = priors | {name: priors[name] * math.exp(_STEP)}
+        slopes[name] = (log_error(run, raised) - base) / _STEP
+    return slopes
+
+
+def _matters(name: str, run: published.Run) -> bool:
+    if name in ("tensorwise_efficiency", "rowwise_efficiency"):
+        return run.job.train.precision == "float8"
+    return run.job.parallelism.async_tp or name != "async_tp_overlap"
+
+
+def show(title: str, values: dict[str, float], error: float | None = None) -> None:
+    left = "" if error is None else f" (mean error {error:.1%})"
+    print(f"{title}{left}:", ", ".join(f"{name}: {value:.3g}" for name, value in values.items()))
+
+
+def main() -> None:
+    """The steps are fitted with the profiles' kernels and links: update those, and run it again."""
+    for gpu in ("a100_80gb", "h100"):
+        show(f"Products on {gpu}", *fit_products(gpu))
+    for gpu in ("a100_40gb", "a100_80gb", "h100"):
+        show(f"Links within a node of {gpu}", *fit_within_nodes(gpu))
+    show("Links between nodes", *fit_between_nodes())
+    logs = StepFit(published.runs(published.table("steps.csv"))).solve()
+    show("Any GPU", values_for(None, logs))
+    for hardware in GENERATIONS:
+        show(hardware, {name: values_for(hardware, logs)[name] for name in BY_GENERATION})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,118 @@
+"""A hardware profile: what a prediction knows of a device, its host and its links.
+
+The files in conf/hardware give the specifications, and what was fitted for one device. The defaults
+here were fitted for all GPUs together, by benchmarks/prediction_fit.py. `expbench calibrate`
+measures its own.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Annotated
+
+from expbench.config.limits import OneOf, Real, Whole
+from expbench.config.schema import COLLECTIVES
+
+DTYPES = ("fp32", "tf32", "bf16", "fp16", "float8")
+
+Positive = Annotated[float, Real()]
+Optional = Annotated[float | None, Real()]
+Cost = Annotated[float, Real(zero=True)]
+Share = Annotated[float, Real(zero=True, high=1)]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One collective's measured times. Sizes are of the whole buffer, as nccl-tests counts them."""
+
+    op: str
+    ranks: int
+    nodes: int
+    bytes: list[int]
+    time_us: list[float]
+
+    def __post_init__(self) -> None:
+        if self.op not in COLLECTIVES:
+            raise ValueError(f"op is one of {', '.join(COLLECTIVES)}")
+        if self.ranks < 2 or not 0 < self.nodes <= self.ranks:
+            raise ValueError("a curve needs two ranks or more, and no more nodes than ranks")
+        if not 0 < len(self.bytes) == len(self.time_us) or self.bytes != sorted(set(self.bytes)):
+            raise ValueError("a curve needs rising sizes, and a time for each")
+        if not all(0 < value < float("inf") for value in (*self.bytes, *self.time_us)):
+            raise ValueError("a curve's sizes and times are above 0")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    name: str = "custom"
+    file: str | None = None
+    device: Annotated[str, OneOf("cpu", "cuda", "xpu")] = "cuda"
+    device_name: str | None = None  # a part of the name that torch reports
+    threads: Annotated[int | None, Whole(1)] = None  # of the CPU ranks that were measured
+    is_calibrated: bool = False
+
+    # Specifications. A link's bandwidth is in one direction.
+    memory_gib: Positive
+    memory_gb_s: Positive
+    tflops: dict[str, float]  # dense, by dtype
+    power_w: Optional = None
+    power_limit_w: Optional = None
+    gpus_per_node: Annotated[int, Whole(1, 4096)] = 8
+    intra_node_gb_s: Optional = None  # per GPU
+    inter_node_gbit_s: Optional = None  # per node
+    host_link_gb_s: Optional = None
+    host_memory_gb_s: Positive = 25.0  # per rank; assumed, and used only for offloading
+
+    # Kernels
+    kernel_us: Cost = 2.9  # the shortest one
+    memory_efficiency: Positive = 0.8
+    operator_gb_s: dict[str, float] = field(default_factory=dict)  # those with a rate of their own
+    cache_mib: Cost = 0.0  # an operator that touches less is not bound by `memory_gb_s`
+    matmul_efficiency: Positive = 0.8  # of a large product, timed alone
+    matmul_edge: Cost = 0.0  # rows and columns that a product pays for, beyond its own
+    matmul_depth: Cost = 12.0  # the same, for the dimension that it sums over
+    sustained_efficiency: Positive = 0.9  # a training run's speed over that of a kernel timed alone
+    tensorwise_efficiency: Positive = 0.85  # of float8 products, relative to that of bf16 ones
+    rowwise_efficiency: Positive = 0.7
+    attention_efficiency: Positive = 0.5
+    attention_tile: Cost = 128.0  # a causal mask skips only whole tiles
+    attention_softmax: Cost = 24.0  # the head width whose products cost as much as the softmax
+
+    # The host's time, for each:
+    operator_us: Cost = 10.0
+    dispatch_us: Cost = 20.0  # operator that Python handles first, as for a DTensor
+    collective_us: Cost = 40.0
+    fsdp_us: Cost = 40.0  # parameter that FSDP gathers or reduces
+    pipeline_us: Cost = 200.0  # forward or backward of a pipeline stage
+
+    # Links. A curve takes the place of the formula for its collective.
+    intra_node_efficiency: Positive = 0.75
+    intra_node_us: Cost = 1.0  # for each step of a ring
+    inter_node_efficiency: Positive = 0.85
+    inter_node_us: Cost = 3.6
+    curves: list[Curve] = field(default_factory=list)
+    # The share of an overlapped collective's time that computation loses to it.
+    intra_node_interference: Share = 0.2
+    inter_node_interference: Share = 0.2
+    async_tp_overlap: Share = 0.5
+
+    # Memory that no tensor holds
+    allocator_overhead: Cost = 0.08  # reserved over allocated, less 1
+    context_gib: Cost = 0.75  # assumed, for the driver's context and the libraries' kernels
+    communicator_gib: Cost = 0.4  # assumed, for NCCL's buffers on each mesh axis
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
+
+
+def cpu_profile(profile: Profile) -> Profile:
+    """A collective's time includes its launch, and one within a node runs on the ranks' cores."""
+    return replace(
+        profile,
+        device="cpu",
+        kernel_us=0.0,
+        collective_us=0.0,
+        intra_node_interference=1.0,
+        allocator_overhead=0.0,
+        context_gib=0.5,  # Python and torch
+        communicator_gib=0.0,
+    )

@@ -1,0 +1,70 @@
+"""What a prediction says when it cannot model something, or has to assume it."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+
+from expbench.config.hardware import Profile
+from expbench.config.schema import Job
+
+OWN_STEP = (
+    "A Workload.step runs its own forwards, backwards and updates, which cannot be placed among "
+    "the collectives: give the Workload a loss instead, or run the job."
+)
+EMULATED_FLOAT8 = "Float8 is only emulated on CPU, so it has no time: use a GPU's profile."
+DATASET = "Every batch is taken to have the shapes of the first, and to be loaded in no time."
+NO_TOKENS = "predict.tokens has no effect on a model without Workload.tokens_per_sample."
+EVEN_ROUTING = (
+    "The router's choices depend on its weights, so every expert is taken to get as many tokens."
+)
+READS_VALUES = (
+    "The model reads the value of a tensor that depends on its weights. A number was taken to be "
+    "1 and a truth value false; if the model branches on it, the real step may do other work."
+)
+MEMORY_BUDGET = (
+    "compiler.activation_memory_budget is taken to keep that share of the blocks and to recompute "
+    "the rest. The compiler recomputes cheaper operators first, so the time is an upper bound."
+)
+
+
+def needs_values(operator: str) -> str:
+    return (
+        f"The result of {operator} depends on the values of weights or activations, so the step's "
+        "shapes are only known by running it."
+    )
+
+
+def failed_without_weights(error: Exception) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [each for each in frames if "site-packages" not in each.filename] or frames
+    reason = next(iter(str(error).strip().splitlines()), "")
+    return (
+        f"The step cannot run on tensors that hold no data ({own[-1].filename}:{own[-1].lineno}, "
+        f"{type(error).__name__}: {reason}). If the job itself runs, it has to be measured."
+    )
+
+
+def opaque(operators: Sequence[str]) -> str:
+    return (
+        f"The arithmetic of {', '.join(operators)} is unknown. Only its memory traffic is counted, "
+        "so the time is a lower bound."
+    )
+
+
+def of_settings(job: Job, profile: Profile) -> Iterator[str]:
+    options, backend = job.parallelism, job.compiler.backend
+    if backend not in (None, "inductor", "cudagraphs"):
+        yield f"compiler.backend={backend} is taken to run the operators of eager mode."
+    if options.data in ("fsdp1", "simple_fsdp"):
+        yield f"parallelism.data={options.data} is modelled with the units and prefetch of fsdp."
+    if options.uses_ddp and options.comm_hook == "powersgd":
+        yield "PowerSGD is taken to send the factors of square matrices, with no error feedback."
+    if options.offloads and not profile.is_cpu:
+        yield (
+            f"The offloaded optimizer is taken to run at hardware.host_memory_gb_s="
+            f"{profile.host_memory_gb_s:g}, and the host's memory to be large enough."
+        )
+    if profile.threads and job.threads_per_rank != profile.threads:
+        yield (
+            f"The profile was measured with cluster.threads_per_rank={profile.threads}, and this "
+            f"job has {job.threads_per_rank}. Its kernels are taken to scale perfectly."
+        )

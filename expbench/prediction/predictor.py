@@ -1,0 +1,113 @@
+"""From a resolved job to its prediction."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from statistics import geometric_mean
+
+from expbench.config.errors import Conflict
+from expbench.config.hardware import Profile
+from expbench.config.schema import Job
+from expbench.meters.memory import CATEGORIES
+from expbench.prediction import caveats
+from expbench.prediction.events import Recording, Unmodelled
+from expbench.prediction.kernels import Kernels
+from expbench.prediction.recording.record import one_microbatch, record
+from expbench.prediction.simulator import simulate
+from expbench.results.prediction import BREAKDOWN, Prediction
+
+# Measured over predicted time, from the 10th to the 90th percentile of the validation runs in
+# docs/prediction.md. Each is predicted with its source left out of the fit.
+RANGES = {"unanchored": (0.8, 1.3), "anchored": (0.85, 1.2), "calibrated": (0.85, 1.2)}
+
+
+class Predictor:
+    """Keeps its recordings, which the jobs of a sweep mostly share."""
+
+    def __init__(self) -> None:
+        self._recordings: dict[str, Recording | Conflict | Unmodelled] = {}
+
+    def recording(self, job: Job) -> Recording:
+        small = one_microbatch(job)
+        if (key := repr(small)) not in self._recordings:
+            try:
+                self._recordings[key] = record(small)
+            except (Conflict, Unmodelled) as error:
+                self._recordings[key] = error
+        if isinstance(found := self._recordings[key], Exception):
+            raise found
+        return found
+
+    def step_ms(self, job: Job, profile: Profile) -> float:
+        return 1000 * simulate(job, profile, self.recording(job))[0].device
+
+    def anchor_scale(self, anchors: Sequence[tuple[Job, float]], profile: Profile) -> float:
+        """Measured over predicted time, for jobs with their measured times."""
+        try:
+            return geometric_mean(ms / self.step_ms(job, profile) for job, ms in anchors)
+        except (Conflict, Unmodelled) as error:
+            raise Conflict(f"predict.anchor's own job cannot be predicted. {error}") from None
+
+    def predict(
+        self, job: Job, profile: Profile, blank: Prediction, scale: float | None = None
+    ) -> Prediction:
+        try:
+            recording = self.recording(job)
+            timelines = simulate(job, profile, recording)
+        except (Conflict, Unmodelled) as error:
+            status = "skipped" if isinstance(error, Conflict) else "unmodelled"
+            return replace(blank, status=status, error=str(error))  # type: ignore[arg-type]
+
+        busiest = min(timelines, key=lambda timeline: timeline.seconds["bubble"])
+        fullest = max(timelines, key=lambda timeline: timeline.peak)
+        to_ms = 1000 * (scale or 1)
+        step_ms = busiest.device * to_ms
+        kind = "anchored" if scale else "calibrated" if profile.is_calibrated else "unanchored"
+        low, high = RANGES[kind]
+        prediction = replace(
+            blank,
+            step_ms=step_ms,
+            step_ms_range=(step_ms * low, step_ms * high),
+            breakdown_ms={name: busiest.seconds[name] * to_ms for name in BREAKDOWN},
+            peak_bytes=fullest.peak,
+            peak_by_category={name: fullest.held_at_peak.get(name, 0) for name in CATEGORIES},
+            anchor_scale=scale,
+            warnings=[*blank.warnings, *recording.caveats, *caveats.of_settings(job, profile)],
+        )
+        _add_fit(prediction, fullest.peak, job, profile)
+        _add_throughput(prediction, step_ms / 1000, job, profile, recording)
+        return prediction
+
+
+def _add_fit(prediction: Prediction, peak: int, job: Job, profile: Profile) -> None:
+    communicators = sum(size > 1 for size in (*job.dims.sizes.values(), job.dims.ep))
+    outside_gib = profile.context_gib + communicators * profile.communicator_gib
+    prediction.reserved_bytes = reserved = round(peak * (1 + profile.allocator_overhead))
+    prediction.needed_bytes = reserved + round(outside_gib * 2**30)
+    prediction.capacity_bytes = round(profile.memory_gib * 2**30)
+    prediction.fits = prediction.needed_bytes <= prediction.capacity_bytes
+
+
+def _add_throughput(
+    prediction: Prediction, seconds: float, job: Job, profile: Profile, recording: Recording
+) -> None:
+    prediction.samples_per_s = job.global_batch_size / seconds
+    if job.model.flops_per_sample:
+        prediction.flops_per_step = round(job.model.flops_per_sample * job.global_batch_size)
+    elif recording.knows_flops:
+        ranks = job.processes // job.dims.pp
+        own = sum(piece.flops for piece in recording.pieces) * job.microbatches
+        prediction.flops_per_step = round(own * ranks)
+    if prediction.flops_per_step and (job.cluster.peak_tflops or not profile.is_cpu):
+        given = job.cluster.peak_tflops
+        peak = given * 1e12 if given else Kernels(profile, job).peak_flops(recording.compute_dtype)
+        prediction.mfu = prediction.flops_per_step / seconds / job.processes / peak
+
+    tokens, price = job.predict.tokens, job.predict.price_per_gpu_hour
+    if recording.tokens_per_sample:
+        prediction.tokens_per_s = prediction.samples_per_s * recording.tokens_per_sample
+    if tokens and prediction.tokens_per_s:
+        hours = tokens / prediction.tokens_per_s / 3600
+        prediction.days, prediction.gpu_hours = hours / 24, hours * job.processes
+        prediction.cost = price * prediction.gpu_hours if price else None
+    elif tokens:
+        prediction.warnings.append(caveats.NO_TOKENS)

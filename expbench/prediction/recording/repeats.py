@@ -1,0 +1,134 @@
+"""Recording only one of many like blocks, so that a deep model is as quick as a shallow one."""
+
+import re
+import weakref
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from expbench.compat.dispatch import is_in_backward
+from expbench.models.nested import leaves_of, map_tensors, tensors_in
+from expbench.prediction.events import Piece
+
+_INDEX = re.compile(r"(layer|block)_?(idx|id|index|number)$")
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class BlocksDiffer(Exception):
+    """Blocks that look alike were not called alike, so that each has to be recorded."""
+
+
+class Repeats:
+    """Empties each block that is like an earlier one, so that it passes its input on.
+
+    A list's first and last blocks are kept, because what comes before and after them differs.
+    """
+
+    def __init__(self, model: nn.Module, blocks: Sequence[str], checkpointed: Collection[str]):
+        self.templates: dict[str, str] = {}  # the recorded block for each emptied one
+        self._calls: dict[str, Hashable] = {}
+        self._outputs: dict[str, Any] = {}
+        self._latest: Any = bool  # a weak reference to the output of the block before
+
+        first: dict[Hashable, str] = {}
+        for before, name, after in zip(blocks, blocks[1:], blocks[2:], strict=False):
+            if len({each.rpartition(".")[0] for each in (before, name, after)}) == 1:
+                kind = name.rpartition(".")[0], name in checkpointed
+                template = first.setdefault((kind, _structure(model.get_submodule(name))), name)
+                self.templates |= {name: template} if template != name else {}
+        for name in set(self.templates.values()):
+            _remove_indices(model.get_submodule(name))
+        for name in self.templates:
+            self._empty(name, model.get_submodule(name))
+
+    def watch(self, model: nn.Module, blocks: Sequence[str]) -> None:
+        """Checks that every emptied block is called as its template was, on the latest output."""
+        for name in blocks if self.templates else ():
+            block = model.get_submodule(name)
+            block.register_forward_pre_hook(partial(self._before, name), with_kwargs=True)
+            block.register_forward_hook(partial(self._after, name))
+
+    def restore(self, pieces: Sequence[Piece]) -> list[Piece]:
+        recorded = {piece.name: piece for piece in pieces}
+        if not recorded.keys() >= self.templates.keys():
+            raise BlocksDiffer
+        return [
+            _renamed(recorded[self.templates[piece.name]], piece.name)
+            if piece.name in self.templates
+            else piece
+            for piece in pieces
+        ]
+
+    def _empty(self, name: str, block: nn.Module) -> None:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            hidden = tensors_in((args, kwargs))[0]
+            return map_tensors(
+                lambda like: hidden if like.numel() > 1 else hidden.new_empty(like.shape),
+                self._outputs[self.templates[name]],
+            )
+
+        for part, _ in [*block.named_children(), *block.named_parameters(recurse=False)]:
+            delattr(block, part)
+        block.forward = forward
+
+    def _before(self, name: str, block: nn.Module, args: Any, kwargs: Any) -> None:
+        template = self.templates.get(name, name)
+        if template not in self.templates.values():
+            return
+        call = tuple(map(_structure, leaves_of((args, kwargs))))
+        follows = self._latest() is tensors_in((args, kwargs))[0] and not is_in_backward()
+        if not follows or name in self._calls or self._calls.get(template, call) != call:
+            raise BlocksDiffer
+        self._calls[name] = call
+
+    def _after(self, name: str, block: nn.Module, args: Any, output: Any) -> None:
+        hidden, *others = tensors_in(output)
+        self._latest = weakref.ref(hidden)
+        if name in self.templates.values():
+            if any(each.numel() > 1 for each in others) or hidden.numel() == 1:
+                raise BlocksDiffer
+            self._outputs[name] = map_tensors(_without_storage, output)
+
+
+def _without_storage(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, device="meta")
+
+
+def _structure(value: Any) -> Hashable:
+    """Equal for two values only if they would behave alike. An unknown object equals itself."""
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype, value.requires_grad
+    if isinstance(value, nn.Module):
+        state = {name: each for name, each in vars(value).items() if not _is_index(name, each)}
+        return type(value), _structure(state)
+    if isinstance(value, Mapping):
+        return tuple((key, _structure(each)) for key, each in value.items())
+    return tuple(map(_structure, value)) if isinstance(value, list | tuple | set) else id(value)
+
+
+def _is_index(name: str, value: Any) -> bool:
+    return type(value) is int and bool(_INDEX.search(name))
+
+
+def _remove_indices(block: nn.Module) -> None:
+    """A block whose forward depends on its own index then raises, and so is not taken as alike."""
+    for module in block.modules():
+        for name in [name for name, value in vars(module).items() if _is_index(name, value)]:
+            delattr(module, name)
+
+
+def _renamed(template: Piece, name: str) -> Piece:
+    prefix = f"{template.name}."
+    parameters = [
+        replace(each, name=name + each.name.removeprefix(template.name))
+        if each.name.startswith(prefix)
+        else each
+        for each in template.parameters
+    ]
+    return replace(template, name=name, parameters=parameters)

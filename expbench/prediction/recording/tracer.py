@@ -1,0 +1,196 @@
+"""A dispatch mode that runs operators on fake tensors, and notes each one and its allocations.
+
+Small tensors that depend on no weight, such as masks and positions, keep their values, so that the
+model can branch on them.
+"""
+
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from expbench.compat.dispatch import (
+    TorchDispatchMode,
+    is_in_backward,
+    is_recomputing,
+    named_arguments,
+    tree_leaves,
+    written_arguments,
+)
+from expbench.compat.groups import group_of_collective
+from expbench.compat.weightless import NEEDS_VALUES, FakeTensor, FakeTensorMode, active_fake_mode
+from expbench.meters.formulas import operator_flops
+from expbench.prediction.events import Allocation, Attention, Collective, Operator, Product
+from expbench.prediction.recording import operators
+from expbench.prediction.recording.pieces import PieceLog
+
+_MAX_KNOWN_ELEMENTS = 2**22
+# Below autograd, as inside a subclass, these arrive whole, and would pass for views.
+_MAY_COPY = ("contiguous", "reshape", "flatten", "to", "pad")
+_OPS = {"allreduce": "all_reduce", "allgather": "all_gather", "reducescatter": "reduce_scatter"}
+_OPS |= {"alltoall": "all_to_all", "broadcast": "broadcast"}
+
+
+class NeedsValues(Exception):
+    """An operator's result depends on values that a recording does not have."""
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, log: PieceLog, axes: Mapping[tuple[int, ...], str], ring: int) -> None:
+        """`axes` names each group by its ranks. `ring` is the size of ring attention's group."""
+        super().__init__()
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.log, self._axes, self._ring = log, axes, ring
+        self.is_selective = False
+        self.guessed_values = self.is_uneven = False
+        self.opaque: set[str] = set()
+        self._numbers, self._storages = count(), dict[int, int]()
+        self._overwritten: set[int] = set()  # real storages whose values are no longer known
+        self._dispatches, self._is_paused = 0, False
+
+    def number_of(self, tensor: Tensor) -> int:
+        """A number for the tensor's storage. Unlike an address, it is never used again."""
+        storage = tensor.untyped_storage()
+        if (key := id(storage)) not in self._storages:
+            self._storages[key] = next(self._numbers)
+            weakref.finalize(storage, self._storages.pop, key)
+        return self._storages[key]
+
+    def knows(self, tensor: Tensor) -> bool:
+        is_real = not (isinstance(tensor, FakeTensor) or tensor.is_meta)
+        return is_real and self.number_of(tensor) not in self._overwritten
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """For making real tensors that the job itself would not make."""
+        self._is_paused = True
+        yield
+        self._is_paused = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # DTensor works out its shapes under a fake mode of its own.
+        if self._is_paused or active_fake_mode() or func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        if any(kind not in (FakeTensor, Tensor) for kind in types):
+            self._dispatches += 1
+            return NotImplemented  # the subclass then dispatches on the tensors inside it
+        if func.overloadpacket.__name__ in _MAY_COPY:
+            with self:
+                return func.decompose(*args, **kwargs)
+        inputs = _tensors((args, kwargs))
+        if any(each.is_meta for each in inputs) or kwargs.get("device") == torch.device("meta"):
+            return func(*args, **kwargs)
+        known = set(map(self.number_of, inputs))
+        group = group_of_collective(func, args)
+        output = self._run(func, args, kwargs, inputs, group)
+        self._note(func, args, kwargs, inputs, known, output, group)
+        return output
+
+    def _run(
+        self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], group: Any | None
+    ) -> Any:
+        name = func.overloadpacket.__name__
+        if func.is_view or name in ("wait_tensor", "_wrap_tensor_autograd"):
+            return func(*args, **kwargs) if func.is_view else args[0]
+        has_values = all(map(self.knows, inputs))
+        if has_values and group and name == "all_to_all_single" and not args[0].is_floating_point():
+            return torch.cat([args[0].chunk(group.size())[0]] * group.size())  # the peers are alike
+        if has_values and not group and name.endswith("_"):
+            return func(*args, **kwargs)
+        try:
+            with self.fake_mode:
+                output = func(*args, **kwargs)
+        except NEEDS_VALUES:
+            return func(*args, **kwargs) if has_values else self._guess(func, inputs[0])
+        is_small = all(each.numel() <= _MAX_KNOWN_ELEMENTS for each in _tensors(output))
+        return func(*args, **kwargs) if has_values and is_small and not group else output
+
+    def _guess(self, func: Any, tensor: Tensor) -> float | bool:
+        """A number is usually read to be logged, and a truth value to check for a fault."""
+        is_item = func.overloadpacket.__name__ == "_local_scalar_dense"
+        if not (is_item and (tensor.is_floating_point() or tensor.dtype == torch.bool)):
+            raise NeedsValues(str(func.overloadpacket))
+        self.guessed_values = True
+        return 1.0 if tensor.is_floating_point() else False
+
+    def _note(
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        inputs: list[Tensor],
+        known: set[int],
+        output: Any,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        name, arguments = func.overloadpacket.__name__, named_arguments(func, args) | kwargs
+        changed = _tensors([arguments.get(each) for each in written_arguments(func)])
+        if changed and (group or not all(map(self.knows, inputs))):
+            self._overwritten.update(map(self.number_of, changed))
+        is_alias = func.is_view or changed
+        made = [] if is_alias else [x for x in _tensors(output) if self.number_of(x) not in known]
+        for tensor in made:
+            self._allocate(tensor)
+        self.log.use(known)
+
+        recomputes = is_recomputing()
+        is_watched = self.is_selective and (recomputes or self.log.is_in_block_forward)
+        operator = Operator(name, dispatches=self._dispatches + is_watched)
+        self._dispatches = 0
+        if not (func.is_view or operators.launches_nothing(name)):
+            outputs = [*changed, *made]
+            read, written = operators.traffic(name, inputs, outputs)
+            operator.reads = self._by_storage(inputs, read)
+            operator.writes = self._by_storage(outputs, written)
+            operator.call = operators.call_hash(func, tree_leaves((args, kwargs)))
+            operator.synchronizes = name in ("_local_scalar_dense", "nonzero") and self.log.is_step
+        if group:
+            operator.work = self._collective(name, inputs, output, group)
+        elif work := operators.work_of(name, arguments, output):
+            operator.work = self._across_ring(work)
+            self.log.count_flops(0 if recomputes else operators.model_flops(operator.work))
+        elif operator_flops(func.overloadpacket, args, kwargs, output) is None:
+            operator.is_opaque = True
+            self.opaque.add(str(func.overloadpacket))
+        self.log.add(operator)
+
+    def _across_ring(self, work: Product | Attention) -> Product | Attention:
+        return work._replace(ring=self._ring) if isinstance(work, Attention) else work
+
+    def _by_storage(self, tensors: list[Tensor], sizes: list[int]) -> dict[int, int]:
+        total: dict[int, int] = {}
+        for tensor, size in zip(tensors, sizes, strict=True):
+            number, whole = self.number_of(tensor), tensor.untyped_storage().nbytes()
+            total[number] = min(whole, total.get(number, 0) + size)
+        return {number: size for number, size in total.items() if size}
+
+    def _allocate(self, tensor: Tensor) -> None:
+        storage, is_kept = tensor.untyped_storage(), self.log.is_step and not is_in_backward()
+        allocation = Allocation(
+            self.number_of(tensor), storage.nbytes(), "activations" if is_kept else "temporary"
+        )
+        self.log.add(allocation)
+        weakref.finalize(storage, self.log.free, allocation._replace(bytes=-allocation.bytes))
+
+    def _collective(
+        self, name: str, inputs: list[Tensor], output: Any, group: dist.ProcessGroup
+    ) -> Collective | None:
+        op = next((_OPS[each] for each in _OPS if each in name.replace("_", "")), None)
+        axis = self._axes.get(tuple(dist.get_process_group_ranks(group)))
+        if not (op and axis):
+            return None
+        sent, received = (
+            max((x.nbytes for x in _tensors(each)), default=0) for each in (inputs, output)
+        )
+        self.is_uneven |= op == "all_to_all" and sent != received
+        return Collective(op, axis, max(sent, received))
+
+
+def _tensors(nested: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]

@@ -1,0 +1,94 @@
+"""Giving a model fake weights, and recording its optimizers' step."""
+
+from collections.abc import Collection
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from expbench.config.schema import Job
+from expbench.engine.optimizer import build_optimizers, optimizer_state, rebind
+from expbench.models.experts import expert_modules
+from expbench.models.nested import tensors_in
+from expbench.models.workload import Workload
+from expbench.parallel.dtypes import mixed_dtypes
+from expbench.parallel.parameters import aliases, local_part, set_parameter
+from expbench.parallel.pipeline.trace import compute_type
+from expbench.prediction.events import Parameter, Update
+from expbench.prediction.recording.tracer import Tracer
+
+
+class FakeWeights:
+    def __init__(self, workload: Workload, job: Job, tracer: Tracer, in_float8: Collection[str]):
+        """Replaces the model's weights by fake ones, in the dtype that FSDP would gather."""
+        self._workload, self._job, self._tracer = workload, job, tracer
+        self._original = dict(workload.module.named_parameters())
+        self.parameters: list[Parameter] = []
+        model = workload.module
+        experts = {x for module in expert_modules(model).values() for x in module.parameters()}
+        for names in aliases(model):
+            old = self._original[names[0]]
+            new = self._replace(names, compute_type(old, mixed_dtypes(job.parallelism)[0]))
+            parameter = Parameter(
+                names[0],
+                local_part(old).numel(),
+                old.element_size(),
+                new.element_size(),
+                old.requires_grad,
+                is_expert=old in experts and job.dims.ep > 1,
+                is_float8=names[0].removesuffix(".weight") in in_float8,
+                is_shared=len(names) > 1,
+            )
+            self.parameters.append(parameter)
+            tracer.log.parameters[tracer.number_of(local_part(new))] = parameter
+            if new.requires_grad:
+                new.register_post_accumulate_grad_hook(partial(self._on_gradient, parameter))
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer.is_meta:
+                    setattr(module, name, self._fake(buffer, buffer.dtype))
+
+    def record_update(self, uses_foreach: bool) -> Update:
+        """Records the second step, because the first also makes the state."""
+        model, log = self._workload.module, self._tracer.log
+        for names in aliases(model):
+            self._replace(names, self._original[names[0]].dtype, is_local=True)
+        trained = [each for each in model.parameters() if each.requires_grad]
+        optimizers = build_optimizers(self._workload, trained, self._job.train)
+        if not optimizers:
+            return Update()
+        names_by_id = {id(each): name for name, each in self._original.items()}
+        for optimizer in optimizers:
+            rebind(optimizer, names_by_id, list(model.named_parameters()))
+            for group in optimizer.param_groups:  # torch's default on a GPU
+                if uses_foreach and group.get("foreach", False) is None and not group.get("fused"):
+                    group["foreach"] = True
+        for parameter in trained:
+            parameter.grad = self._fake(parameter, parameter.dtype)
+        with self._tracer:
+            for phase in (None, "update"):
+                log.begin(phase)
+                for optimizer in optimizers:
+                    optimizer.step()
+            log.begin(None)
+        state = sum(each.nbytes for each in tensors_in(optimizer_state(optimizers)))
+        return Update(log.update, len(trained), sum(map(torch.numel, trained)), state)
+
+    def _replace(self, names: list[str], dtype: torch.dtype, is_local: bool = False) -> Tensor:
+        old = self._original[names[0]]
+        fake = self._fake(local_part(old), dtype)
+        if isinstance(old, DTensor) and not is_local:
+            layout = old.device_mesh, old.placements
+            fake = DTensor.from_local(fake, *layout, shape=old.shape, stride=old.stride())
+        new = nn.Parameter(fake, old.requires_grad)
+        for name in names:
+            set_parameter(self._workload.module, name, new)
+        return new
+
+    def _fake(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        with self._tracer.fake_mode:
+            return torch.empty(like.shape, dtype=dtype)
+
+    def _on_gradient(self, parameter: Parameter, tensor: Tensor) -> None:
+        self._tracer.log.add_gradient(parameter)

@@ -1,0 +1,152 @@
+"""What ranks with whole parameters do around their pieces: nothing, DDP's buckets, or ZeRO-1."""
+
+import heapq
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from expbench.parallel.ddp import TORCHS_BUCKET_MB
+from expbench.prediction.costs import Costs
+from expbench.prediction.events import Parameter, Piece
+from expbench.prediction.timeline import Timeline
+
+_FIRST_BUCKET_BYTES = 2**20  # torch's, unless a cap is given
+
+
+class Unreplicated:
+    """The base class has no data parallelism. The simulator calls its methods in this order."""
+
+    def __init__(self, stages: Sequence[Sequence[Piece]], timeline: Timeline, costs: Costs) -> None:
+        """`stages` are this rank's."""
+        self.timeline, self.costs, self.job = timeline, costs, costs.job
+        pieces = [piece for stage in stages for piece in stage]
+        self.parameters = list(dict.fromkeys(x for piece in pieces for x in piece.parameters))
+        self.trained = [each for each in self.parameters if each.trains]
+        self.has_gradient: set[Parameter] = set()
+        self._operator_s = costs.profile.operator_us / 1e6
+
+    def allocate_weights(self) -> None:
+        self.timeline.allocate("parameters", sum(each.bytes for each in self.parameters))
+
+    def updated_elements(self) -> float:
+        """The number of values that this rank's optimizer updates."""
+        return sum(each.elements for each in self.trained)
+
+    def begin_pass(self, stage: Sequence[Piece], is_forward: bool, is_last: bool) -> None:
+        """`is_last` says whether it is the stage's last microbatch."""
+
+    def before(self, piece: Piece, is_forward: bool) -> None: ...
+
+    def on_gradient(self, parameter: Parameter) -> None:
+        self.timeline.free("temporary", parameter.used_bytes)
+        if parameter in self.has_gradient:
+            self.move(3 * parameter.used_bytes)
+        else:
+            self.has_gradient.add(parameter)
+            self.timeline.allocate("gradients", parameter.used_bytes)
+
+    def after(self, piece: Piece, is_forward: bool) -> None: ...
+
+    def end_pass(self, stage: Sequence[Piece], is_forward: bool) -> None: ...
+
+    def finish_backward(self) -> None: ...
+
+    def finish_update(self) -> None: ...
+
+    def move(self, size: float, launches: int = 1) -> None:
+        """Reads and writes this many bytes in all."""
+        seconds = self.costs.kernels.traffic_seconds(size)
+        self.timeline.launch(launches * self._operator_s, "memory_bound", seconds)
+
+    def ranks_of(self, parameter: Parameter) -> int:
+        return self.costs.network.groups[axis_of(parameter)].ranks
+
+
+def axis_of(parameter: Parameter) -> str:
+    return "expert_shard" if parameter.is_expert else "shard"
+
+
+class Replicated(Unreplicated):
+    """torch's DDP, or the buckets that take its place beside tp, pp and ep."""
+
+    def __init__(self, stages: Sequence[Sequence[Piece]], timeline: Timeline, costs: Costs) -> None:
+        super().__init__(stages, timeline, costs)
+        job, options = self.job, self.job.parallelism
+        self._is_torchs = job.wraps_in_ddp
+        self._bucketed = {x for x in self.trained if self._is_torchs or self.ranks_of(x) > 1}
+        self._has_views = options.bucket_views or not self._is_torchs
+        self._cap = (options.bucket_cap_mb or TORCHS_BUCKET_MB) * 2**20
+        self._has_small_first = self._is_torchs and options.bucket_cap_mb is None
+        # One compiled graph gives all of its gradients at its end, and a split backward after it.
+        is_split = self._is_torchs and job.compiler.optimize_ddp
+        is_one_graph = job.compiler.backend and job.compiler.scope == "model" and not is_split
+        is_deferred = job.dims.pp > 1 and options.schedule.startswith("zero_bubble")
+        self._overlaps = not (is_one_graph or is_deferred)
+        self._filling: dict[str, list[Parameter]] = defaultdict(list)
+        self._filled, self._full = Counter[str](), list[list[Parameter]]()
+        self._end, self._is_last = 0.0, False
+
+    def allocate_weights(self) -> None:
+        super().allocate_weights()
+        if self._is_torchs or self.job.train.mode != "forward":
+            self.timeline.allocate("gradients", sum(each.bytes for each in self._bucketed))
+
+    def begin_pass(self, stage: Sequence[Piece], is_forward: bool, is_last: bool) -> None:
+        self._is_last = is_last
+
+    def on_gradient(self, parameter: Parameter) -> None:
+        is_taken = parameter in self._bucketed and (self._is_last or not self._is_torchs)
+        if not is_taken or self._is_torchs:
+            super().on_gradient(parameter)
+        if not is_taken:
+            return
+        is_added = parameter in self.has_gradient and not self._is_torchs
+        self.move((3 if is_added else 2) * parameter.bytes)
+        self.has_gradient.add(parameter)
+        if self._has_views:
+            self.timeline.free("gradients" if self._is_torchs else "temporary", parameter.bytes)
+        if self._is_last:
+            self._fill(parameter)
+
+    def finish_backward(self) -> None:
+        for bucket in (*self._full, *self._filling.values()):
+            self._reduce(bucket)
+        self.timeline.wait(self._end)
+        if not self._has_views:
+            self.move(2 * sum(each.bytes for each in self._bucketed), len(self._bucketed))
+
+    def _fill(self, parameter: Parameter) -> None:
+        axis = axis_of(parameter)
+        self._filling[axis].append(parameter)
+        self._filled[axis] += parameter.bytes
+        if self._filled[axis] >= (_FIRST_BUCKET_BYTES if self._has_small_first else self._cap):
+            self._has_small_first, self._filled[axis] = False, 0
+            (self._reduce if self._overlaps else self._full.append)(self._filling.pop(axis))
+
+    def _reduce(self, bucket: list[Parameter]) -> None:
+        options, size = self.job.parallelism, float(sum(each.bytes for each in bucket))
+        if options.skips_collectives:
+            return
+        if not self._is_torchs or options.comm_hook != "none":
+            self.move((2 if options.comm_hook == "none" else 3) * size)
+        if options.comm_hook == "powersgd":
+            size = sum(2 * math.sqrt(x.elements) * x.itemsize for x in bucket)
+            size *= options.powersgd_rank
+        elif options.comm_hook != "none":
+            size = 2 * sum(each.elements for each in bucket)
+        self._end = max(self._end, self.timeline.start("all_reduce", axis_of(bucket[0]), size))
+
+
+class ZeroRedundant(Replicated):
+    """Each parameter is updated by one rank, which then broadcasts it."""
+
+    def updated_elements(self) -> float:
+        loads: dict[str, list[int]] = {}
+        for parameter in sorted(self.trained, key=lambda each: -each.elements):
+            own = loads.setdefault(axis_of(parameter), [0] * self.ranks_of(parameter))
+            heapq.heapreplace(own, own[0] + parameter.elements)
+        return sum(map(max, loads.values()))
+
+    def finish_update(self) -> None:
+        ends = [self.timeline.start("broadcast", axis_of(x), x.bytes) for x in self.trained]
+        self.timeline.wait(max(ends, default=0.0))

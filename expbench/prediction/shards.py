@@ -1,0 +1,210 @@
+"""What FSDP does around a rank's pieces, with the buffers and the prefetch of fully_shard."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from expbench.parallel.dtypes import mixed_dtypes
+from expbench.prediction.costs import Costs
+from expbench.prediction.events import LOSS, Parameter, Piece
+from expbench.prediction.network import Group
+from expbench.prediction.replicas import Unreplicated, axis_of
+from expbench.prediction.timeline import Timeline
+
+
+@dataclass(eq=False)
+class _Unit:
+    """Parameters that are gathered and reduced together."""
+
+    parameters: list[Parameter]
+    axis: str
+    ranks: int
+    gathered_bytes: int
+    is_gathered: bool = False
+    arrives_at: float | None = None  # while its all-gather is under way
+    has_sharded_gradient: bool = False
+
+
+class Sharded(Unreplicated):
+    def __init__(self, stages: Sequence[Sequence[Piece]], timeline: Timeline, costs: Costs) -> None:
+        super().__init__(stages, timeline, costs)
+        job, options = self.job, self.job.parallelism
+        self._in_pipeline, self._has_backward = job.dims.pp > 1, job.train.mode != "forward"
+        self._reshards = not self._has_backward or (
+            options.reshard_after_forward and not self._in_pipeline
+        )
+        self._is_blocking = costs.profile.is_cpu  # which has no streams
+        self._offloads = options.offloads and not costs.profile.is_cpu
+        reduce_dtype = mixed_dtypes(options)[1]
+        self._reduce_itemsize = reduce_dtype.itemsize if reduce_dtype else None
+        self._per_parameter_s = costs.profile.fsdp_us / 1e6
+
+        self._roots: dict[Piece, list[_Unit]] = {}  # by a stage's first piece
+        self._blocks: dict[str, list[_Unit]] = {}
+        for stage in stages:
+            blocks = [piece for piece in stage if piece.is_block and options.wrap == "blocks"]
+            inside = set()
+            for piece in blocks:
+                name = piece.name.partition("@")[0]
+                own = [each for each in piece.parameters if each.name.startswith(f"{name}.")]
+                self._blocks[piece.name] = self._blocks.get(name) or self._units(own)
+                inside.update(own)
+            others = dict.fromkeys(x for piece in stage for x in piece.parameters)
+            self._roots[stage[0]] = self._units([each for each in others if each not in inside])
+        self._upcoming: deque[_Unit] = deque()  # in backward
+        self._copied_at = deque([0.0, 0.0], maxlen=2)
+        self._kept_gather_bytes = self._kept_reduce_bytes = 0
+        self._reduce_end = self._end = 0.0
+
+    def allocate_weights(self) -> None:
+        shards = sum(each.bytes / self.ranks_of(each) for each in self.parameters)
+        self.timeline.allocate("parameters", 0 if self._offloads else shards)
+
+    def updated_elements(self) -> float:
+        return sum(each.elements / self.ranks_of(each) for each in self.trained)
+
+    def begin_pass(self, stage: Sequence[Piece], is_forward: bool, is_last: bool) -> None:
+        self._copied_at.extend([self.timeline.device] * 2)
+        if is_forward:
+            for unit in self._roots[stage[0]]:
+                self._gather(unit, is_forward)
+        else:
+            self._upcoming = deque(x for p in reversed(stage) for x in self._blocks.get(p.name, ()))
+
+    def before(self, piece: Piece, is_forward: bool) -> None:
+        if piece.name == LOSS:
+            self._release_gather_buffer()
+            return
+        for unit in self._blocks.get(piece.name, ()):
+            self._gather(unit, is_forward)
+            if not is_forward:
+                self._upcoming.popleft()
+        if not is_forward and self._upcoming:
+            self._start_gather(self._upcoming[0], None)
+
+    def on_gradient(self, parameter: Parameter) -> None:
+        super().on_gradient(parameter)
+        if self._in_pipeline and (wider := self._reduced_bytes(parameter) - parameter.used_bytes):
+            self.move(parameter.used_bytes + 2 * wider)  # they add up in the dtype of the reduction
+
+    def after(self, piece: Piece, is_forward: bool) -> None:
+        for unit in reversed(self._blocks.get(piece.name, ())):
+            if is_forward and self._reshards:
+                self._reshard(unit)
+            elif not (is_forward or self._in_pipeline):
+                self._reduce(unit)
+
+    def end_pass(self, stage: Sequence[Piece], is_forward: bool) -> None:
+        self._release_gather_buffer()
+        roots = self._roots[stage[0]]
+        if not self._has_backward:
+            for unit in roots:
+                self._reshard(unit)
+        elif not (is_forward or self._in_pipeline):
+            self._reduce_and_wait(roots)
+        elif not is_forward:
+            self._widen_gradients()
+
+    def finish_backward(self) -> None:
+        if self._in_pipeline:
+            groups = (*self._roots.values(), *self._blocks.values())
+            self._reduce_and_wait([unit for units in groups for unit in units])
+
+    def _units(self, parameters: list[Parameter]) -> list[_Unit]:
+        in_float8 = self.job.parallelism.float8_all_gather and self.job.parallelism.data == "fsdp"
+        units = []
+        for axis in dict.fromkeys(map(axis_of, parameters)):
+            own = [each for each in parameters if axis_of(each) == axis]
+            size = sum(x.elements if x.is_float8 and in_float8 else x.used_bytes for x in own)
+            units.append(_Unit(own, axis, self.ranks_of(own[0]), size))
+        return units
+
+    def _start_gather(self, unit: _Unit, after: float | None) -> None:
+        if unit.is_gathered or unit.arrives_at is not None:
+            return
+        timeline, size = self.timeline, unit.gathered_bytes
+        shards = sum(each.bytes for each in unit.parameters) / unit.ranks
+        if self._offloads:
+            after = self._cross_to_host(shards, after)
+        unit.arrives_at = after or 0.0
+        if unit.ranks > 1:
+            timeline.allocate("parameters", size)
+            timeline.borrow("parameters", self.costs.scratch_bytes("all_gather", size))
+            self.move(shards + size / unit.ranks)
+            after = None if self._is_blocking else after
+            unit.arrives_at = timeline.start("all_gather", unit.axis, size, after)
+            timeline.wait(unit.arrives_at if self._is_blocking else 0.0)
+
+    def _gather(self, unit: _Unit, is_forward: bool) -> None:
+        if unit.is_gathered:
+            return
+        # In forward, the host runs ahead, and an all-gather waits only for the buffer of the
+        # last one but one to be free.
+        self._start_gather(unit, self._copied_at[0] if is_forward else None)
+        self.timeline.launch(len(unit.parameters) * self._per_parameter_s)
+        self.timeline.wait(unit.arrives_at or 0.0)
+        self._release_gather_buffer()
+        self.timeline.allocate("parameters", unit.gathered_bytes)
+        self.move(2 * unit.gathered_bytes)
+        self._copied_at.append(self.timeline.device)
+        self._kept_gather_bytes = unit.gathered_bytes if unit.ranks > 1 else 0
+        if not is_forward:
+            self._release_gather_buffer()
+        unit.is_gathered, unit.arrives_at = True, None
+
+    def _release_gather_buffer(self) -> None:
+        self.timeline.free("parameters", self._kept_gather_bytes)
+        self._kept_gather_bytes = 0
+
+    def _reshard(self, unit: _Unit) -> None:
+        if unit.is_gathered:
+            self.timeline.free("parameters", unit.gathered_bytes)
+            unit.is_gathered = False
+
+    def _widen_gradients(self) -> None:
+        wanted = sum(map(self._reduced_bytes, self.has_gradient))
+        self.timeline.allocate("gradients", wanted - self.timeline.held["gradients"])
+
+    def _reduce(self, unit: _Unit) -> None:
+        timeline = self.timeline
+        self._reshard(unit)
+        timeline.wait(self._reduce_end)  # only one reduce-scatter's input is kept
+        timeline.free("temporary", self._kept_reduce_bytes)
+        ready = [each for each in unit.parameters if each in self.has_gradient]
+        self.has_gradient.difference_update(ready)
+        size = self._kept_reduce_bytes = sum(map(self._reduced_bytes, ready))
+        if not ready:
+            return
+        unsharded = size if self._in_pipeline else sum(each.used_bytes for each in ready)
+        timeline.launch(len(ready) * self._per_parameter_s)
+        timeline.allocate("temporary", size)
+        self.move(unsharded + size)
+        timeline.free("gradients", unsharded)
+
+        shards = sum(each.bytes for each in ready) / unit.ranks
+        timeline.allocate("gradients", shards)
+        if unit.ranks > 1:
+            timeline.borrow("temporary", self.costs.scratch_bytes("reduce_scatter", size))
+        end = self._reduce_end = timeline.start("reduce_scatter", unit.axis, size)
+        end = timeline.start("all_reduce", "replicate", size / unit.ranks, end)
+        self._end = max(self._end, self._cross_to_host(shards, end) if self._offloads else end)
+        timeline.wait(self._end if self._is_blocking else 0.0)
+        if unit.has_sharded_gradient or self._offloads:
+            self.move(3 * shards, len(ready))
+            timeline.free("gradients", shards)
+        unit.has_sharded_gradient = True
+
+    def _reduce_and_wait(self, units: Sequence[_Unit]) -> None:
+        for unit in units:
+            self._reduce(unit)
+        self.timeline.wait(self._end)
+        self.timeline.free("temporary", self._kept_reduce_bytes)
+        self._kept_reduce_bytes = 0
+
+    def _reduced_bytes(self, parameter: Parameter) -> int:
+        return parameter.elements * (self._reduce_itemsize or parameter.used_itemsize)
+
+    def _cross_to_host(self, size: float, after: float | None) -> float:
+        profile = self.costs.profile
+        gb_s = min(profile.host_link_gb_s or profile.host_memory_gb_s, profile.host_memory_gb_s)
+        return self.timeline.transfer("host", Group(1, 1), size / gb_s / 1e9, after)

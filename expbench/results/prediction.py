@@ -1,0 +1,38 @@
+"""What `expbench predict` gives for a job. None of it was measured."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+BREAKDOWN = ("matmul", "attention", "memory_bound", "optimizer", "communication", "bubble", "host")
+
+
+@dataclass(kw_only=True)
+class Prediction:
+    """docs/prediction.md describes every field. Figures are None unless the status is `ok`."""
+
+    overrides: dict[str, str]
+    status: Literal["ok", "skipped", "unmodelled"]
+    error: str | None = None
+    is_predicted: Literal[True] = True
+    hardware: str
+    model: str = ""
+    description: str = ""
+    world_size: int | None = None
+    step_ms: float | None = None
+    step_ms_range: tuple[float, float] | None = None
+    breakdown_ms: dict[str, float] | None = None
+    peak_bytes: int | None = None
+    peak_by_category: dict[str, int] | None = None
+    reserved_bytes: int | None = None
+    needed_bytes: int | None = None
+    capacity_bytes: int | None = None
+    fits: bool | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    flops_per_step: int | None = None
+    mfu: float | None = None
+    days: float | None = None
+    gpu_hours: float | None = None
+    cost: float | None = None
+    anchor_scale: float | None = None
+    warnings: list[str] = field(default_factory=list)
