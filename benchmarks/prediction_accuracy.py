@@ -15,8 +15,6 @@ from expbench import Prediction
 
 SCALED_TARGETS = {"mpt": 10, "vtrain": 15, "playbook": 18}
 MODEL = ("gpu", "gpus", "layers", "hidden", "seq_len", "global_batch", "precision", "compiled")
-# Megatron-LM keeps fp32 gradients and master weights, for which ours with autocast is the nearest.
-MEMORY = {"torchtitan": {}, "simumax": {"train.precision": "bf16"}}
 
 
 def mean_error(ratios) -> float:
@@ -43,10 +41,9 @@ def peers_ratios(runs):
     return np.array(json.loads(printed)) / [run.step_ms for run in runs]
 
 
-def memory_ratios(source: str):
-    rows = [x for x in published.table("steps.csv") if x["source"] == source and x["memory_kind"]]
+def memory_ratios(runs):
     ratios = []
-    for run in published.runs(rows, **MEMORY[source]):
+    for run in runs:
         found = predictor.predict(
             run.job, run.profile, Prediction(overrides={}, status="ok", hardware="")
         )
@@ -80,8 +77,8 @@ def main() -> bool:
             verdicts.append(judge(f"{source}, scaled", [mean_error(scaled(ours))], high=target))
 
     verdicts.append(judge("The predicted best layout, % lost", [np.mean(all_regrets)], high=5))
-    for source in MEMORY:
-        ratios = memory_ratios(source)
+    for source in ("torchtitan", "simumax"):
+        ratios = memory_ratios(x for x in everything if x.source == source and x.row["memory_kind"])
         print(f"{source}: memory is {ratios.min():.2f} to {ratios.max():.2f} of the measured")
         verdicts.append(judge(f"{source}, % error in memory", [mean_error(ratios)], high=10))
     for name, groups in (("unanchored", all_ratios), ("anchored", map(scaled, all_ratios))):

@@ -56,11 +56,11 @@ def profile(hardware: str) -> Profile:
     return hardware_profile(composer.job(composer.master(overrides), overrides, None).job.hardware)
 
 
-def runs(rows: list[dict[str, str]], **changes: str) -> list[Run]:
+def runs(rows: list[dict[str, str]]) -> list[Run]:
     composer, found = Composer(), []
     master = composer.master([])
     for number, row in enumerate(rows):
-        words = " ".join(f"{key}={value}" for key, value in (settings(row) | changes).items())
+        words = " ".join(f"{key}={value}" for key, value in settings(row).items())
         job = composer.job(master, words.split(), number).job
         hardware = hardware_profile(job.hardware)
         job, _ = resolve_for(job, hardware)
@@ -113,8 +113,8 @@ def _model(row: dict[str, str]) -> dict[str, object]:
 
 
 def _precision(row: dict[str, str]) -> dict[str, object]:
-    if row["sharding"] != "full":  # those frameworks compute on 16-bit weights, without autocast
-        return {"train.precision": f"pure_{row['precision']}"}
+    if row["sharding"] != "full":  # autocast is how our jobs come to have fp32 gradients
+        return {"train.precision": "pure_fp16" if row["source"] == "vtrain" else "bf16"}
     is_rowwise = "rowwise" in row["note"]
     return {
         "train.precision": "float8" if row["precision"] == "fp8" else "bf16",

@@ -18,3 +18,5 @@ matmul_edge: 9.6
 matmul_depth: 62
 intra_node_efficiency: 0.793
 intra_node_us: 2.04
+sustained_efficiency: 0.87
+attention_efficiency: 0.44

@@ -10,3 +10,7 @@ gpus_per_node: 8
 intra_node_gb_s: 900
 inter_node_gbit_s: 3200
 host_link_gb_s: 64
+
+# Fitted by benchmarks/prediction_fit.py.
+sustained_efficiency: 0.83
+attention_efficiency: 0.53

@@ -18,3 +18,5 @@ matmul_edge: 0
 matmul_depth: 12
 intra_node_efficiency: 0.74
 intra_node_us: 0.913
+sustained_efficiency: 0.84
+attention_efficiency: 0.31

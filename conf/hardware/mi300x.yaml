@@ -10,3 +10,6 @@ gpus_per_node: 8
 intra_node_gb_s: 448  # seven links of 64, one to each other GPU
 inter_node_gbit_s: 3200
 host_link_gb_s: 64
+
+# No measurement of it was fitted: its efficiencies are those of NVIDIA's GPUs.
+is_validated: false

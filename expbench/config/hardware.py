@@ -48,6 +48,7 @@ class Profile:
     device_name: str | None = None  # a part of the name that torch reports
     threads: Annotated[int | None, Whole(1)] = None  # of the CPU ranks that were measured
     is_calibrated: bool = False
+    is_validated: bool = True
 
     # Specifications. A link's bandwidth is in one direction.
     memory_gib: Positive
@@ -63,23 +64,23 @@ class Profile:
 
     # Kernels
     kernel_us: Cost = 2.9  # the shortest one
-    memory_efficiency: Positive = 0.8
+    memory_efficiency: Positive = 0.88
     operator_gb_s: dict[str, float] = field(default_factory=dict)  # those with a rate of their own
     cache_mib: Cost = 0.0  # an operator that touches less is not bound by `memory_gb_s`
     matmul_efficiency: Positive = 0.8  # of a large product, timed alone
     matmul_edge: Cost = 0.0  # rows and columns that a product pays for, beyond its own
     matmul_depth: Cost = 12.0  # the same, for the dimension that it sums over
-    sustained_efficiency: Positive = 0.9  # a training run's speed over that of a kernel timed alone
-    tensorwise_efficiency: Positive = 0.85  # of float8 products, relative to that of bf16 ones
-    rowwise_efficiency: Positive = 0.7
-    attention_efficiency: Positive = 0.5
+    sustained_efficiency: Positive = 0.85  # a training run's speed over that of a kernel timed alone
+    tensorwise_efficiency: Positive = 0.99  # of float8 products, relative to that of bf16 ones
+    rowwise_efficiency: Positive = 0.63
+    attention_efficiency: Positive = 0.43
     attention_tile: Cost = 128.0  # a causal mask skips only whole tiles
     attention_softmax: Cost = 24.0  # the head width whose products cost as much as the softmax
 
     # The host's time, for each:
-    operator_us: Cost = 10.0
-    dispatch_us: Cost = 20.0  # operator that Python handles first, as for a DTensor
-    collective_us: Cost = 40.0
+    operator_us: Cost = 11.4
+    dispatch_us: Cost = 22.4  # operator that Python handles first, as for a DTensor
+    collective_us: Cost = 42.0
     fsdp_us: Cost = 40.0  # parameter that FSDP gathers or reduces
     pipeline_us: Cost = 200.0  # forward or backward of a pipeline stage
 
@@ -90,8 +91,8 @@ class Profile:
     inter_node_us: Cost = 3.6
     curves: list[Curve] = field(default_factory=list)
     # The share of an overlapped collective's time that computation loses to it.
-    intra_node_interference: Share = 0.2
-    inter_node_interference: Share = 0.2
+    intra_node_interference: Share = 0.21
+    inter_node_interference: Share = 0.21
     async_tp_overlap: Share = 0.5
 
     # Memory that no tensor holds

@@ -52,6 +52,11 @@ def opaque(operators: Sequence[str]) -> str:
 
 def of_settings(job: Job, profile: Profile) -> Iterator[str]:
     options, backend = job.parallelism, job.compiler.backend
+    if not (profile.is_validated or profile.is_calibrated):
+        yield (
+            f"No run on hardware={profile.name} was fitted or checked, so its error may be well "
+            "outside the range: calibrate it, or give predict.anchor."
+        )
     if backend not in (None, "inductor", "cudagraphs"):
         yield f"compiler.backend={backend} is taken to run the operators of eager mode."
     if options.data in ("fsdp1", "simple_fsdp"):

@@ -17,7 +17,7 @@ from expbench.results.prediction import BREAKDOWN, Prediction
 
 # Measured over predicted time, from the 10th to the 90th percentile of the validation runs in
 # docs/prediction.md. Each is predicted with its source left out of the fit.
-RANGES = {"unanchored": (0.8, 1.3), "anchored": (0.85, 1.2), "calibrated": (0.85, 1.2)}
+RANGES = {"unanchored": (0.84, 1.23), "anchored": (0.85, 1.17), "calibrated": (0.85, 1.2)}
 
 
 class Predictor:

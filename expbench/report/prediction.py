@@ -112,7 +112,7 @@ def _name(number: int, jobs: Sequence[Prediction]) -> str:
 
 
 def _details(job: Prediction) -> Iterator[str]:
-    yield f"Job: {job.description}"
+    yield f"Job: {job.description}, on {job.hardware}"
     parts = {name: ms for name, ms in (job.breakdown_ms or {}).items() if ms}
     yield "Step: " + ", ".join(f"{_words(name)} {figure(ms)} ms" for name, ms in parts.items())
     held = {name: count for name, count in (job.peak_by_category or {}).items() if count}

@@ -91,6 +91,8 @@ class CalibrateCommand(Command):
             raise ConfigError("calibrate waits for its measurements: remove cluster.wait=false.")
         for number, (name, settings) in enumerate(_further_jobs(job), start=1):
             jobs.append(self._plan(self._overrides(settings), number, name))
+        for _, planned in jobs:  # their folders' names say more than their many settings
+            planned.blank = replace(planned.blank, overrides={})
         if not self._print_if_dry_run():
             self._claim("hydra.sweep.dir")
             self._run(jobs)

@@ -126,7 +126,7 @@ def _plan(composed: Composed) -> tuple[Job, Profile, Prediction]:
         job, blank.warnings = resolve_for(job, profile)
         blank.world_size = job.processes
         blank.description = TASKS[job.task].describe(
-            job, counted(job.processes, f"{profile.name} rank")
+            job, counted(job.processes, "rank")
         )
         blank.warnings += _warnings(job, overrides)
     except Conflict as conflict:

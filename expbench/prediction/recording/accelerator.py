@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ _MAX_FLASH_WIDTH = 256
 @contextmanager
 def gpu_kernels(attention: str) -> Iterator[None]:
     """`attention` is the value of train.attention."""
-    fused = {
+    fused: dict[str, Callable[..., Tensor]] = {
         "scaled_dot_product_attention": partial(_attention, attention),
         "rms_norm": _rms_norm,
         "dropout": _dropout,
@@ -79,7 +79,7 @@ def _dropout(hidden: Tensor, p: float, train: bool) -> Tensor:
 
 def _in_fp32(name: str, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = name.partition(".")
-    operator = reduce(getattr, (packet, overload or "default"), torch.ops.aten)
+    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
     if name in _TAKE_A_DTYPE and len(args) > 2 and args[2] is not None:
         with torch.autocast("cpu", enabled=False):
             return operator(*args)

@@ -68,7 +68,8 @@ def traffic(
 
 def work_of(name: str, arguments: dict[str, Any], output: Any) -> Product | Attention | None:
     if name in _OPERANDS:
-        return _product(*(arguments[operand] for operand in _OPERANDS[name]), output)
+        left, right = (arguments[operand] for operand in _OPERANDS[name])
+        return _product(left, right, output)
     if name in ("convolution", "convolution_backward"):
         return _convolution(arguments, arguments.get("grad_output", output))
     if _ATTENTION.match(name):

@@ -98,7 +98,7 @@ def _without_storage(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, device="meta")
 
 
-def _structure(value: Any) -> Hashable:
+def _structure(value: Any) -> Any:
     """Equal for two values only if they would behave alike. An unknown object equals itself."""
     if isinstance(value, _PLAIN):
         return value
