@@ -12,6 +12,7 @@ from measuring import HERE, PEERS, judge
 from prediction_fit import StepFit, predictor, values_for, with_values
 
 from expbench import Prediction
+from expbench.config.keys import updated
 
 SCALED_TARGETS = {"mpt": 10, "vtrain": 15, "playbook": 18}
 MODEL = ("gpu", "gpus", "layers", "hidden", "seq_len", "global_batch", "precision", "compiled")
@@ -44,12 +45,22 @@ def peers_ratios(runs):
 def memory_ratios(runs):
     ratios = []
     for run in runs:
-        found = predictor.predict(
-            run.job, run.profile, Prediction(overrides={}, status="ok", hardware="")
-        )
+        found = predicted(run.job, run)
         ours = found.reserved_bytes if run.row["memory_kind"] == "reserved" else found.peak_bytes
         ratios.append(ours / 2**30 / float(run.row["peak_memory_gib"]))
     return np.array(ratios)
+
+
+def megatrons_memory_ratios(runs):
+    """With its 16-bit weights, fp32 gradients, and an fp32 copy of the weights in its optimizer."""
+    for run in runs:
+        held = predicted(updated(run.job, {"train.precision": "pure_bf16"}), run).peak_by_category
+        peak = sum(held.values()) + held["gradients"] + 2 * held["optimizer_state"]
+        yield peak / 2**30 / float(run.row["peak_memory_gib"])
+
+
+def predicted(job, run) -> Prediction:
+    return predictor.predict(job, run.profile, Prediction(overrides={}, status="ok", hardware=""))
 
 
 def main() -> bool:
@@ -81,6 +92,8 @@ def main() -> bool:
         ratios = memory_ratios(x for x in everything if x.source == source and x.row["memory_kind"])
         print(f"{source}: memory is {ratios.min():.2f} to {ratios.max():.2f} of the measured")
         verdicts.append(judge(f"{source}, % error in memory", [mean_error(ratios)], high=10))
+    ratios = np.array([*megatrons_memory_ratios(x for x in everything if x.source == "simumax")])
+    print(f"simumax, with Megatron-LM's dtypes: {mean_error(ratios):.1f}% in memory")
     for name, groups in (("unanchored", all_ratios), ("anchored", map(scaled, all_ratios))):
         # As many points from each source, so that the largest does not decide.
         pooled = [np.quantile(1 / each, np.linspace(0, 1, 200)) for each in groups]

@@ -34,7 +34,9 @@ def check(link: str, command: list[str], cluster: str, folder: str) -> bool:
         job = [*model.split(), PARALLELISMS]
         measuring = "profiler=none", "train.warmup=3", "train.steps=5"
         run(*command, "-m", *where, *job, *measuring, f"hydra.sweep.dir={folder}/{number}")
-        predictions = expbench.predict([*job, *SHARED.split(), f"hardware.file={folder}/profile.yaml"])
+        predictions = expbench.predict(
+            [*job, *SHARED.split(), f"hardware.file={folder}/profile.yaml"]
+        )
         for real, ours in zip(expbench.load(f"{folder}/{number}"), predictions, strict=True):
             times.append(ours.step_ms / real.step_ms.mean)
             peaks.append(ours.peak_bytes / real.memory.peak_bytes)

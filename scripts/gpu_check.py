@@ -8,6 +8,7 @@ Exit status: 0 if every check passes, 1 if one does not, and 2 if there is no GP
 import argparse
 import json
 import os
+import re
 import shutil
 import site
 import subprocess
@@ -102,6 +103,29 @@ def trace_analysis(session: Session) -> str:
     return f"{compute_ms:.1f} ms of compute a step; top: {rank['top_operators'][0]['name'][:60]}"
 
 
+def prediction(session: Session) -> str:
+    """Predicts the first check's job from the GPU's built-in profile, with no anchor."""
+    file = session.output / "llama_eager/0/result.json"
+    require(file.exists(), "llama_eager left no result")
+    result = json.loads(file.read_text())
+    device, profiles = result["environment"]["device"], sorted((ROOT / "conf/hardware").iterdir())
+    names = {file.stem: re.findall(r"device_name: (.*)", file.read_text())[0] for file in profiles}
+    hardware = [f"hardware={name}" for name, part in names.items() if part in device]
+    if session.on_cpu:
+        hardware = ["hardware=h100", "hardware.device=cpu"]
+    require(hardware, f"{device} has no profile: add one to conf/hardware")
+    overrides = [f"{key}={value}" for key, value in result["overrides"].items()]
+    printed = session.run(
+        "prediction", "-m", "expbench", "predict", *overrides, *hardware, "--json"
+    )
+    (job,) = json.loads(printed)["jobs"]
+    step_ms, (low, high) = result["step_ms"]["mean"], job["step_ms_range"]
+    memory = job["peak_bytes"] / result["memory"]["peak_bytes"]
+    text = f"{job['step_ms'] / step_ms:.2f} of the measured time, and {memory:.3f} of the memory"
+    require(abs(memory - 1) < 0.1 and (session.on_cpu or low <= step_ms <= high), text)
+    return text
+
+
 def pytest(session: Session, name: str, marks: str, workers: int) -> str:
     options = ["-v", f"-n{workers}", "-m", marks, "--durations=5", "-p", "no:cacheprovider"]
     printed = session.run(name, "-m", "pytest", ROOT / "tests/test_gpu.py", *options)
@@ -151,6 +175,7 @@ def experts_and_context(session: Session) -> str:
 CHECKS: list[Callable[[Session], str]] = [
     llama_eager,
     trace_analysis,
+    prediction,
     exclusive_gpu_tests,
     gpu_tests,
     llama_compiled,

@@ -312,3 +312,16 @@ def test_usable_devices_are_those_that_take_a_tensor():
     assert all(torch.ones(1, device=f"cuda:{index}").item() for index in range(count))
     with pytest.raises((AssertionError, RuntimeError)):
         torch.ones(1, device=f"cuda:{count}")
+
+
+def test_a_step_is_recorded_on_fake_tensors_with_a_gpus_kernels_and_torchs_schedules():
+    job = (
+        "hardware=h100 train.precision=bf16 parallelism=3d parallelism.schedule=1f1b,zero_bubble_v"
+    )
+    for found in expbench.predict(f"{job} train.seq_len=8192 train.batch_size=4 world_size=8"):
+        assert found.status == "ok", found.error
+        # The products of 1,048,576 weights, and 4 layers of attention of width 128.
+        assert found.flops_per_step == 8 * 8192 * (6 * 1_048_576 + 12 * 4 * 128 * 8192)
+        assert found.peak_bytes < 8192**2 * 4 * 4  # less than one layer's scores
+    assert not dist.is_initialized()
+    assert torch.rms_norm(torch.ones(2), [2]).tolist() == pytest.approx([1, 1])

@@ -8,6 +8,8 @@ import torch
 from conftest import custom, warnings_with
 from test_script import script
 
+import expbench
+
 pytestmark = pytest.mark.gpu
 GPU = "device=auto"
 
@@ -252,3 +254,14 @@ def test_a_script_is_timed_by_the_gpu_that_it_trains_on(bench):
     )
     assert on_gpu.device_ms.mean > 0 and on_gpu.memory.reserved_bytes, on_gpu.error
     assert "use device=cpu" in on_cpu.error.message
+
+
+@pytest.mark.quiet
+def test_a_calibrated_gpu_predicts_a_shape_that_it_did_not_run(command, job_of):
+    status, _, errors = command("calibrate", "world_size=1", "repeats=1", "--output", "ours.yaml")
+    assert status == 0, errors
+    job = ["model.size=8b", "model.args.layers=2", "train.precision=bf16", "world_size=1"]
+    real = job_of(GPU, *job, "train.steps=10")
+    (ours,) = expbench.predict([*job, "hardware.file=ours.yaml"])
+    assert ours.step_ms == pytest.approx(real.step_ms.mean, rel=0.15)
+    assert ours.peak_bytes == pytest.approx(real.memory.peak_bytes, rel=0.05)

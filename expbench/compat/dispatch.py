@@ -41,6 +41,11 @@ def is_recomputing() -> bool:
     return is_in_backward() and (torch.is_grad_enabled() or has_hooks)
 
 
+def is_in_checkpoint() -> bool:
+    """In its forward, or in its recomputation."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 class ObservingMode(TorchDispatchMode):
     """A dispatch mode under which compiled code and higher-order operators run as usual."""
 

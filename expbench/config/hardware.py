@@ -1,8 +1,8 @@
 """A hardware profile: what a prediction knows of a device, its host and its links.
 
 The files in conf/hardware give the specifications, and what was fitted for one device. The defaults
-here were fitted for all GPUs together, by benchmarks/prediction_fit.py. `expbench calibrate`
-measures its own.
+here are for any GPU. benchmarks/prediction_fit.py fitted them, except those that are marked as
+assumed, to the measurements that docs/prediction.md credits. `expbench calibrate` measures its own.
 """
 
 from dataclasses import dataclass, field, replace
@@ -70,19 +70,19 @@ class Profile:
     matmul_efficiency: Positive = 0.8  # of a large product, timed alone
     matmul_edge: Cost = 0.0  # rows and columns that a product pays for, beyond its own
     matmul_depth: Cost = 12.0  # the same, for the dimension that it sums over
-    sustained_efficiency: Positive = 0.85  # a training run's speed over that of a kernel timed alone
+    sustained_efficiency: Positive = 0.85  # a kernel's speed in training, over its speed alone
     tensorwise_efficiency: Positive = 0.99  # of float8 products, relative to that of bf16 ones
     rowwise_efficiency: Positive = 0.63
     attention_efficiency: Positive = 0.43
-    attention_tile: Cost = 128.0  # a causal mask skips only whole tiles
-    attention_softmax: Cost = 24.0  # the head width whose products cost as much as the softmax
+    attention_tile: Cost = 128.0  # assumed: a causal mask skips only whole tiles
+    attention_softmax: Cost = 24.0  # assumed: the softmax costs as much as this much head width
 
     # The host's time, for each:
     operator_us: Cost = 11.4
     dispatch_us: Cost = 22.4  # operator that Python handles first, as for a DTensor
     collective_us: Cost = 42.0
-    fsdp_us: Cost = 40.0  # parameter that FSDP gathers or reduces
-    pipeline_us: Cost = 200.0  # forward or backward of a pipeline stage
+    fsdp_us: Cost = 40.0  # parameter that FSDP gathers or reduces (assumed)
+    pipeline_us: Cost = 200.0  # forward or backward of a pipeline stage (assumed)
 
     # Links. A curve takes the place of the formula for its collective.
     intra_node_efficiency: Positive = 0.75
@@ -96,7 +96,7 @@ class Profile:
     async_tp_overlap: Share = 0.5
 
     # Memory that no tensor holds
-    allocator_overhead: Cost = 0.08  # reserved over allocated, less 1
+    allocator_overhead: Cost = 0.08  # assumed: reserved over allocated, less 1
     context_gib: Cost = 0.75  # assumed, for the driver's context and the libraries' kernels
     communicator_gib: Cost = 0.4  # assumed, for NCCL's buffers on each mesh axis
 

@@ -12,7 +12,7 @@ from expbench.models.workload import Workload
 
 def workload_conflicts(workload: Workload, job: Job) -> Iterator[str]:
     if workload.step:
-        yield from _own_step(job)
+        yield from own_step_conflicts(job)
     if tables := sparse_parameters(workload.module):
         has = f"{next(iter(tables)) or 'The model'} has sparse gradients"
         dense = "build it with sparse=False"
@@ -43,7 +43,7 @@ def unused_by_workload(workload: Workload, job: Job) -> Iterator[JobWarning]:
             yield unused_setting(key, reason)
 
 
-def _own_step(job: Job) -> Iterator[str]:
+def own_step_conflicts(job: Job) -> Iterator[str]:
     train, own = job.train, "Workload.step"
     if job.dims.pp > 1:
         yield (

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from expbench.compat.huggingface import mark_uninitialized
 
@@ -17,7 +18,8 @@ def parameters_on_meta() -> Iterator[None]:
     """
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta:  # it is being tied, so it must stay the same object
+        # One that is being tied must stay the same object, and a lazy one has no shape yet.
+        if parameter.is_meta or is_lazy(parameter):
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 

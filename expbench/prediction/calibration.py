@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -112,5 +113,7 @@ def _layer(shape: list[int], dtype: str) -> list[Operator]:
 
 def _attention(shape: list[int], dtype: str) -> list[Operator]:
     heads, length, width, is_causal = shape
-    forward = Attention(heads, length, length, width, bool(is_causal), False, dtype, 0)
-    return [Operator("attention", work=forward._replace(is_backward=x)) for x in (False, True)]
+    call = partial(Attention, heads, length, length, width, bool(is_causal))
+    return [
+        Operator("attention", work=call(is_backward, dtype, 0)) for is_backward in (False, True)
+    ]

@@ -1,14 +1,15 @@
 """What a prediction says when it cannot model something, or has to assume it."""
 
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from expbench.config.hardware import Profile
 from expbench.config.schema import Job
+from expbench.prediction.events import Event, Operator, Product
 
 OWN_STEP = (
-    "A Workload.step runs its own forwards, backwards and updates, which cannot be placed among "
-    "the collectives: give the Workload a loss instead, or run the job."
+    "Workload.step does not call backward exactly once, and only such a step can be predicted: "
+    "run the job."
 )
 EMULATED_FLOAT8 = "Float8 is only emulated on CPU, so it has no time: use a GPU's profile."
 DATASET = "Every batch is taken to have the shapes of the first, and to be loaded in no time."
@@ -24,6 +25,37 @@ MEMORY_BUDGET = (
     "compiler.activation_memory_budget is taken to keep that share of the blocks and to recompute "
     "the rest. The compiler recomputes cheaper operators first, so the time is an upper bound."
 )
+SPARSE = "The size of a sparse tensor depends on the data, so the step is only known by running it."
+RECURRENT = (
+    "A recurrent layer is taken to launch kernels for each position, where cuDNN fuses them, so "
+    "the time is an upper bound."
+)
+_ALIGNMENT = 8  # elements of 16 bits, for the fastest kernels
+_NEGLIGIBLE = 0.05  # of the arithmetic
+
+
+def of_operators(events: Sequence[Event], is_gpu: bool) -> Iterator[str]:
+    operators = (event for event in events if isinstance(event, Operator))
+    products = [(x.name, x.work) for x in operators if isinstance(x.work, Product)]
+
+    def matters(chosen: Iterable[Product]) -> bool:
+        return sum(x.flops for x in chosen) > _NEGLIGIBLE * sum(x.flops for _, x in products)
+
+    if matters(work for name, work in products if name == "convolution"):
+        yield (
+            "A convolution is costed as the matrix product of its size. None was measured for the "
+            "profile, so the error may be outside the range."
+        )
+    halves = (work for name, work in products if name != "convolution" and "16" in work.dtype)
+    if is_gpu and matters(x for x in halves if x.columns % _ALIGNMENT or x.depth % _ALIGNMENT):
+        yield (
+            f"A large product has a width that is no multiple of {_ALIGNMENT}, as an unpadded "
+            "vocabulary has. GPUs run those with slower kernels, so the time is a lower bound."
+        )
+
+
+def higher_order(operator: str) -> str:
+    return f"The work of {operator} depends on the functions that it is given: run the job."
 
 
 def needs_values(operator: str) -> str:

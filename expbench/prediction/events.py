@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 LOSS = "(loss)"  # the name of the last piece, which is outside the model
 
@@ -19,6 +19,10 @@ class Product(NamedTuple):
     columns: float
     depth: float
     dtype: str
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.batch * self.rows * self.columns * self.depth
 
 
 class Attention(NamedTuple):
@@ -61,7 +65,7 @@ class Operator:
 class Allocation(NamedTuple):
     storage: int
     bytes: int  # negative if it is freed
-    category: Literal["activations", "temporary"]
+    category: str  # activations or temporary
 
 
 class Gradient(NamedTuple):
@@ -105,6 +109,7 @@ class Piece:
     received_bytes: int = 0
     forward: list[Event] = field(default_factory=list)
     backward: list[Event] = field(default_factory=list)
+    cached_bytes: int = 0  # freed when the whole forward ends, as autocast's copies of weights are
     flops: float = 0  # as MFU counts them
 
 
@@ -127,4 +132,5 @@ class Recording:
     tokens_per_sample: int | None
     compute_dtype: str
     knows_flops: bool
+    has_own_step: bool
     caveats: list[str]

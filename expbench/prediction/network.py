@@ -68,7 +68,7 @@ class Network:
         size *= _load(op, group) / _load(curve.op, measured)
         if group.nodes > 1:  # the node's other groups use its network at the same time
             size *= self._per_node / measured.per_node
-        within_us = math.exp(np.interp(math.log(size), np.log(curve.bytes), np.log(curve.time_us)))
+        within_us = float(np.interp(size, curve.bytes, curve.time_us))
         time_us, latency_us = within_us * max(1, size / curve.bytes[-1]), min(curve.time_us)
         if curve.bytes[0] > 2**20:  # the log has no message that is small enough to show latency
             latency_us -= curve.time_us[-1] * curve.bytes[0] / curve.bytes[-1]
@@ -78,6 +78,7 @@ class Network:
 
     def _from_specification(self, op: str, group: Group, size: float) -> float:
         profile, local = self._profile, group.nodes == 1
+        op = "all_reduce" if profile.is_cpu and op == "reduce_scatter" else op  # as in gloo
         if not (profile.intra_node_gb_s if local else profile.inter_node_gbit_s):
             key = "intra_node_gb_s" if local else "inter_node_gbit_s"
             where = "within a node" if local else "to another node"

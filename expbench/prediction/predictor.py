@@ -7,11 +7,13 @@ from statistics import geometric_mean
 from expbench.config.errors import Conflict
 from expbench.config.hardware import Profile
 from expbench.config.schema import Job
+from expbench.engine.support import own_step_conflicts
 from expbench.meters.memory import CATEGORIES
 from expbench.prediction import caveats
 from expbench.prediction.events import Recording, Unmodelled
 from expbench.prediction.kernels import Kernels
-from expbench.prediction.recording.record import one_microbatch, record
+from expbench.prediction.recording.microbatch import one_microbatch
+from expbench.prediction.recording.record import record
 from expbench.prediction.simulator import simulate
 from expbench.results.prediction import BREAKDOWN, Prediction
 
@@ -52,6 +54,8 @@ class Predictor:
     ) -> Prediction:
         try:
             recording = self.recording(job)
+            for reason in own_step_conflicts(job) if recording.has_own_step else ():
+                raise Conflict(reason)
             timelines = simulate(job, profile, recording)
         except (Conflict, Unmodelled) as error:
             status = "skipped" if isinstance(error, Conflict) else "unmodelled"

@@ -79,9 +79,9 @@ class Replicated(Unreplicated):
         self._has_small_first = self._is_torchs and options.bucket_cap_mb is None
         # One compiled graph gives all of its gradients at its end, and a split backward after it.
         is_split = self._is_torchs and job.compiler.optimize_ddp
-        is_one_graph = job.compiler.backend and job.compiler.scope == "model" and not is_split
-        is_deferred = job.dims.pp > 1 and options.schedule.startswith("zero_bubble")
-        self._overlaps = not (is_one_graph or is_deferred)
+        self._is_one_graph = job.compiler.backend and job.compiler.scope == "model" and not is_split
+        self._overlaps = not (job.dims.pp > 1 and options.schedule.startswith("zero_bubble"))
+        self._returned: list[Parameter] = []
         self._filling: dict[str, list[Parameter]] = defaultdict(list)
         self._filled, self._full = Counter[str](), list[list[Parameter]]()
         self._end, self._is_last = 0.0, False
@@ -95,6 +95,20 @@ class Replicated(Unreplicated):
         self._is_last = is_last
 
     def on_gradient(self, parameter: Parameter) -> None:
+        (self._returned.append if self._is_one_graph else self._take)(parameter)
+
+    def end_pass(self, stage: Sequence[Piece], is_forward: bool) -> None:
+        while self._returned:
+            self._take(self._returned.pop(0))
+
+    def finish_backward(self) -> None:
+        for bucket in (*self._full, *self._filling.values()):
+            self._reduce(bucket)
+        self.timeline.wait(self._end)
+        if not self._has_views:
+            self.move(2 * sum(each.bytes for each in self._bucketed), len(self._bucketed))
+
+    def _take(self, parameter: Parameter) -> None:
         is_taken = parameter in self._bucketed and (self._is_last or not self._is_torchs)
         if not is_taken or self._is_torchs:
             super().on_gradient(parameter)
@@ -107,13 +121,6 @@ class Replicated(Unreplicated):
             self.timeline.free("gradients" if self._is_torchs else "temporary", parameter.bytes)
         if self._is_last:
             self._fill(parameter)
-
-    def finish_backward(self) -> None:
-        for bucket in (*self._full, *self._filling.values()):
-            self._reduce(bucket)
-        self.timeline.wait(self._end)
-        if not self._has_views:
-            self.move(2 * sum(each.bytes for each in self._bucketed), len(self._bucketed))
 
     def _fill(self, parameter: Parameter) -> None:
         axis = axis_of(parameter)

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from expbench.parallel.dtypes import mixed_dtypes
 from expbench.prediction.costs import Costs
@@ -69,13 +70,16 @@ class Sharded(Unreplicated):
             for unit in self._roots[stage[0]]:
                 self._gather(unit, is_forward)
         else:
-            self._upcoming = deque(x for p in reversed(stage) for x in self._blocks.get(p.name, ()))
+            reached = (piece for piece in reversed(stage) if piece.backward)
+            self._upcoming = deque(x for piece in reached for x in self._blocks.get(piece.name, ()))
 
     def before(self, piece: Piece, is_forward: bool) -> None:
         if piece.name == LOSS:
             self._release_gather_buffer()
+            for unit in () if self._has_backward else chain(*self._roots.values()):
+                self._reshard(unit)
             return
-        for unit in self._blocks.get(piece.name, ()):
+        for unit in self._blocks.get(piece.name, ()) if is_forward or piece.backward else ():
             self._gather(unit, is_forward)
             if not is_forward:
                 self._upcoming.popleft()
@@ -96,12 +100,8 @@ class Sharded(Unreplicated):
 
     def end_pass(self, stage: Sequence[Piece], is_forward: bool) -> None:
         self._release_gather_buffer()
-        roots = self._roots[stage[0]]
-        if not self._has_backward:
-            for unit in roots:
-                self._reshard(unit)
-        elif not (is_forward or self._in_pipeline):
-            self._reduce_and_wait(roots)
+        if not (is_forward or self._in_pipeline):
+            self._reduce_and_wait(self._roots[stage[0]])
         elif not is_forward:
             self._widen_gradients()
 

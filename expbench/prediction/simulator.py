@@ -81,6 +81,7 @@ class _Rank:
         self.strategy.begin_pass(stage, is_forward, is_last)
         for piece in stage if is_forward else reversed(stage):
             self._run_piece(piece, is_forward, action.kind == "W")
+        timeline.free("activations", is_forward * sum(piece.cached_bytes for piece in stage))
         for parameter in () if is_forward else self._incomplete[action.stage]:
             self.strategy.on_gradient(parameter)
         self.strategy.end_pass(stage, is_forward)

@@ -13,7 +13,7 @@ from expbench.results.units import counted, figure, percent, size
 DISCLAIMER = "These are predictions: nothing was run. The range holds 80% of the validation runs."
 
 _COLUMNS: dict[str, Callable[[Prediction], str]] = {
-    "predicted step_ms": lambda job: figure(job.step_ms),
+    "predicted ms": lambda job: figure(job.step_ms),
     "range ms": lambda job: " to ".join(map(figure, job.step_ms_range or ())),
     "samples/s": lambda job: "" if job.tokens_per_s else figure(job.samples_per_s),
     "tokens/s": lambda job: figure(job.tokens_per_s),
@@ -28,7 +28,7 @@ _COLUMNS: dict[str, Callable[[Prediction], str]] = {
 def print_predictions(jobs: Sequence[Prediction]) -> None:
     table = prediction_table(jobs)
     words = [word.replace(".", ".\n", 1) for word in table.words]
-    figures = [heading.replace(" ", "\n").replace("_", " ") for heading in table.figures]
+    figures = [heading.replace(" ", "\n") for heading in table.figures]
     show([grid(words, figures, table.rows), "\n".join(notes(jobs))], conclusions(jobs))
 
 

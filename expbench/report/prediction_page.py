@@ -32,12 +32,8 @@ def write_prediction_page(
         findings=[],
         warnings=list(notes(jobs)),
         charts=list(_charts(timed, varying_keys(jobs), anchors)) if timed else [],
-        tables=[prediction_table(jobs)._replace(figures=_headings(jobs))],
+        tables=[prediction_table(jobs)],
     )
-
-
-def _headings(jobs: Sequence[Prediction]) -> list[str]:
-    return [heading.replace("_", " ") for heading in prediction_table(jobs).figures]
 
 
 def _charts(

@@ -125,9 +125,7 @@ def _plan(composed: Composed) -> tuple[Job, Profile, Prediction]:
             job = updated(job, {"cluster.gpus_per_node": profile.gpus_per_node})
         job, blank.warnings = resolve_for(job, profile)
         blank.world_size = job.processes
-        blank.description = TASKS[job.task].describe(
-            job, counted(job.processes, "rank")
-        )
+        blank.description = TASKS[job.task].describe(job, counted(job.processes, "rank"))
         blank.warnings += _warnings(job, overrides)
     except Conflict as conflict:
         blank.status, blank.error = "skipped", str(conflict)

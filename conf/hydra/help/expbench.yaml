@@ -8,6 +8,8 @@ template: |
     expbench [KEY=VALUE ...]            one job
     expbench -m [KEY=A,B,C ...]         a sweep over every combination
     expbench ab A B [KEY=VALUE ...]     is set-up B faster than A? --fail-slower 5 is a gate for CI
+    expbench predict [-m] [KEY=VALUE]   time, memory and cost on hardware=NAME, with no launch
+    expbench calibrate --output FILE    measure a cluster into a profile for predict
     expbench doctor [KEY=VALUE ...]     check a cluster before spending time on it
     expbench analyze PATH               explain why a step is slow, from a run's traces or your own
     expbench report DIR                 rebuild the table, summary.csv and report.html
@@ -28,6 +30,7 @@ template: |
     expbench -m world_size=1,2 parallelism.bucket_cap_mb=1,25 compiler=eager,inductor
     expbench -m parallelism=ddp,zero1,fsdp repeats=auto budget_s=120
     expbench ab revision=main revision=HEAD model.factory=my_model.py:build
+    expbench predict model.size=70b parallelism=fsdp world_size=256 hardware=h100
     expbench experiment=scaling
     expbench task=collectives collectives.ops=[all_reduce] collectives.sizes_mb=[1,16]
     expbench -m +env.NCCL_ALGO=Ring,Tree

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from expbench.prediction.events import Allocation, Event, Operator
+from expbench.prediction.events import Allocation, Event, Gradient, Operator
 
 _SCALAR_BYTES = 8
 _OPERATORS_PER_KERNEL = 6  # assumed: a region of many shapes is more than one kernel
@@ -66,6 +66,8 @@ def fuse(passes: Sequence[Pass]) -> None:
             *freed_at[number],
             *(event for event in region.after if not isinstance(event, Allocation)),
         ]
+    for each in (each for each in passes if each.is_compiled):
+        each.events.sort(key=lambda event: isinstance(event, Gradient))  # a graph returns them last
 
 
 def _is_fusible(operator: Operator) -> bool:

@@ -66,7 +66,9 @@ def traffic(
     return read, written
 
 
-def work_of(name: str, arguments: dict[str, Any], output: Any) -> Product | Attention | None:
+def work_of(
+    name: str, arguments: dict[str, Any], output: Any, ring: int
+) -> Product | Attention | None:
     if name in _OPERANDS:
         left, right = (arguments[operand] for operand in _OPERANDS[name])
         return _product(left, right, output)
@@ -83,6 +85,7 @@ def work_of(name: str, arguments: dict[str, Any], output: Any) -> Product | Atte
             is_backward=name.endswith("backward"),
             dtype=_dtype_name(query),
             key_value_bytes=extent(key) + extent(value),
+            ring=ring,
         )
     return None
 
@@ -90,7 +93,7 @@ def work_of(name: str, arguments: dict[str, Any], output: Any) -> Product | Atte
 def model_flops(work: Product | Attention) -> float:
     """As the FLOPs meter counts: causal attention in full, and its backward as two forwards."""
     if isinstance(work, Product):
-        return 2 * work.batch * work.rows * work.columns * work.depth
+        return work.flops
     pairs = work.heads * work.queries * work.keys * work.ring
     return (8 if work.is_backward else 4) * pairs * work.width
 

@@ -1,11 +1,31 @@
 """Sorting a step's events into pieces: the blocks, and the layers outside of them."""
 
 from bisect import bisect_right
-from collections.abc import Iterable
-from typing import Literal
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal, TypeVar
 
+from torch import nn
+
+from expbench.compat.dispatch import is_in_backward
+from expbench.compat.modules import inner_tensors
 from expbench.compat.weightless import next_node_number, running_node_number
-from expbench.prediction.events import Allocation, Event, Gradient, Parameter, Piece
+from expbench.models.nested import tensors_in
+from expbench.parallel.pipeline.trace import leaf_modules
+from expbench.prediction.events import LOSS, Allocation, Event, Gradient, Parameter, Piece
+
+Output = TypeVar("Output")
+
+
+def trained_layers(model: nn.Module, blocks: Sequence[str]) -> list[str]:
+    """As for a pipeline, a layer that does not train belongs to the piece before it."""
+    return [
+        name
+        for name, module in leaf_modules(model, blocks)
+        if name in blocks or any(each.requires_grad for each in module.parameters())
+    ]
 
 
 class PieceLog:
@@ -23,14 +43,37 @@ class PieceLog:
     def is_step(self) -> bool:
         return self._phase in ("forward", "backward")
 
-    @property
-    def is_in_block_forward(self) -> bool:
-        return self._phase == "forward" and self._piece.is_block
-
     def begin(self, phase: Literal["forward", "backward", "update"] | None) -> None:
         self._phase, self._end_of_forward = phase, next_node_number()
 
-    def begin_piece(self, name: str, is_block: bool, received_bytes: int) -> None:
+    def watch(self, model: nn.Module, layers: Iterable[str], blocks: Collection[str]) -> None:
+        """Begins a piece whenever forward calls one of the layers."""
+        calls, inside = Counter[str](), list[str]()
+
+        def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+            if self._phase == "forward" and not (inside or is_in_backward()):
+                calls[name] += 1
+                inputs = (x for x in tensors_in((args, kwargs)) if x.requires_grad)
+                received = sum(part.nbytes for each in inputs for part in inner_tensors(each))
+                label = f"{name}@{calls[name]}" if calls[name] > 1 else name
+                self._begin_piece(label, name in blocks, received)
+            inside.append(name)
+
+        def leave(*_: object) -> None:
+            del inside[-1:]  # an earlier hook may have raised before `enter`
+
+        for name in layers:
+            module = model.get_submodule(name)
+            module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
+            module.register_forward_hook(leave, always_call=True)
+
+    def ending_model(self, output: Output) -> Output:
+        """Passes the model's output on, so that no variable has to keep it alive."""
+        self._piece.name = self._piece.name or "model"
+        self._begin_piece(LOSS, False, 0)
+        return output
+
+    def _begin_piece(self, name: str, is_block: bool, received_bytes: int) -> None:
         if self._piece.name:  # the first piece also has whatever came before it
             self._piece = Piece(name)
             self.pieces.append(self._piece)
@@ -57,6 +100,21 @@ class PieceLog:
 
     def add_gradient(self, parameter: Parameter) -> None:
         self.add(Gradient(self._index_of(parameter)))
+
+    def separate_caches(self) -> None:
+        """Gives each block what it leaves to be freed at the end of the model's forward.
+
+        A block that stands for others, or is in another pipeline stage, then frees its own.
+        """
+        owners: dict[int, Piece] = {}
+        for before, piece in pairwise(self.pieces):
+            for event in () if piece.is_block else list(piece.forward):
+                if isinstance(event, Allocation) and event.storage in owners:
+                    owners[event.storage].cached_bytes -= event.bytes
+                    piece.forward.remove(event)
+            if before.is_block:
+                made = (x for x in before.forward if isinstance(x, Allocation) and x.bytes > 0)
+                owners |= {x.storage: before for x in made if x.category == "activations"}
 
     def _index_of(self, parameter: Parameter) -> int:
         if parameter not in self._piece.parameters:

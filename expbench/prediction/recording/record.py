@@ -5,17 +5,16 @@ parallelism and pipelines only move whole pieces and their parameters, so the si
 """
 
 import logging
-import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.tensor.parallel import loss_parallel
 
 from expbench.compat.dispatch import is_in_backward
@@ -23,9 +22,10 @@ from expbench.compat.huggingface import masks_without_values
 from expbench.compat.weightless import fake_process_group
 from expbench.config.errors import ConfigError
 from expbench.config.keys import updated
-from expbench.config.schema import Compiler, Job, Parallelism, Train
+from expbench.config.schema import Job
 from expbench.engine import precision
 from expbench.engine.build import build_batches, build_workload
+from expbench.engine.step import run_own_step
 from expbench.meters.meta_model import AnyGroupedProduct
 from expbench.models.batches import Batch
 from expbench.models.blocks import block_names
@@ -41,42 +41,15 @@ from expbench.parallel.context.huggingface import drop_masks
 from expbench.parallel.dtypes import mixed_dtypes
 from expbench.parallel.float8 import convert_to_float8, float8_layers
 from expbench.parallel.mesh import Mesh, build_mesh
-from expbench.parallel.parameters import full_tensor, local_part
-from expbench.parallel.pipeline.trace import leaf_modules
+from expbench.parallel.parameters import full_tensor
 from expbench.prediction import caveats
 from expbench.prediction.events import LOSS, Piece, Recording, Unmodelled
 from expbench.prediction.recording.accelerator import gpu_kernels
 from expbench.prediction.recording.fusion import Pass, fuse
-from expbench.prediction.recording.pieces import PieceLog
+from expbench.prediction.recording.pieces import PieceLog, trained_layers
 from expbench.prediction.recording.repeats import Repeats
-from expbench.prediction.recording.tracer import NeedsValues, Tracer
+from expbench.prediction.recording.tracer import Tracer
 from expbench.prediction.recording.weights import FakeWeights
-
-_TRAIN_KEYS = "seq_len mode precision tf32 attention optimizer fused_optimizer float8_recipe"
-_COMPILER_KEYS = "backend scope activation_memory_budget"
-
-
-def one_microbatch(job: Job) -> Job:
-    """The smallest job whose rank 0 does the same for a microbatch. Many jobs share one."""
-    dims, options = job.dims, job.parallelism
-    ranks = math.lcm(dims.cp * dims.tp, dims.ep)
-    size, has_dtype = job.batch_size // job.microbatches, mixed_dtypes(options)[0] is not None
-    parallelism = Parallelism(
-        data="fsdp" if has_dtype else "ddp",
-        param_dtype=options.param_dtype if has_dtype else None,
-        **{axis: getattr(dims, axis) for axis in ("tp", "cp", "ep")},
-        **_chosen(options, "checkpointing sequence_parallel loss_parallel"),
-    )
-    train = Train(
-        batch_size=size,
-        global_batch_size=size * ranks // (dims.cp * dims.tp),
-        microbatches=1,
-        **_chosen(job.train, _TRAIN_KEYS),
-    )
-    model, compiler = replace(job.model, pretrained=False), _chosen(job.compiler, _COMPILER_KEYS)
-    return Job(
-        model, parallelism, Compiler(**compiler), train=train, world_size=ranks, device=job.device
-    )
 
 
 def record(job: Job) -> Recording:
@@ -94,8 +67,6 @@ def record(job: Job) -> Recording:
             return _Recorder(job).record(skips_repeats=False)
         except (ConfigError, Unmodelled):
             raise
-        except NeedsValues as error:
-            raise Unmodelled(caveats.needs_values(str(error))) from None
         except WorkloadError as error:
             raise Unmodelled(str(error)) from None
         except Exception as error:  # a user's model may do anything
@@ -109,21 +80,19 @@ class _Recorder:
         self._mesh = build_mesh(job.dims, torch.device("cpu"))
         self._log, self._caveats = PieceLog(), list[str]()
         self._tracer = Tracer(self._log, _axes(self._mesh), job.dims.cp if self._is_gpu else 1)
-        self._tracer.is_selective = is_selective(job)
+        # Without a ring, cp puts its attention in a selective checkpoint.
+        self._tracer.is_selective = is_selective(job) or (job.dims.cp > 1 and not self._is_gpu)
         self.has_skipped = False
 
     def record(self, skips_repeats: bool) -> Recording:
         job, tracer = self._job, self._tracer
-        with parameters_on_meta():
-            workload = build_workload(job)
-        if workload.step:
-            raise Unmodelled(caveats.OWN_STEP)
+        workload = _build(job)
         model, blocks = workload.module, block_names(workload)
         compute_dtype = precision.compute_dtype(self._target, model)
         buffer_bytes = sum(each.nbytes for each in model.buffers())
         batch, workload = self._first_microbatch(workload)
         checkpointed = self._checkpointed(blocks)
-        self._name_pieces(model, blocks)
+        layers = trained_layers(model, blocks)
         repeats = Repeats(model, blocks if skips_repeats else [], checkpointed)
         self.has_skipped = bool(repeats.templates)
 
@@ -131,10 +100,12 @@ class _Recorder:
         parallelizer = self._parallelizer(workload, blocks)
         parallelizer.split_layers()
         apply_checkpointing(model, checkpointed, is_selective(job))
-        self._watch(model, blocks)
+        self._log.watch(model, layers, blocks)
+        for module in expert_modules(model).values():
+            module.register_forward_pre_hook(partial(self._route_evenly, expert_count(module)))
         repeats.watch(model, blocks)
         weights = FakeWeights(workload, job, tracer, in_float8)
-        self._run(parallelizer, batch)
+        self._run(parallelizer, batch, weights)
         update = weights.record_update(uses_foreach=self._is_gpu)
 
         pieces = self._log.pieces
@@ -142,6 +113,7 @@ class _Recorder:
         pieces[0].parameters += [each for each in weights.parameters if each not in used]
         if job.compiler.backend == "inductor":
             self._fuse(pieces)
+        self._log.separate_caches()
         return Recording(
             repeats.restore(pieces),
             update,
@@ -150,7 +122,8 @@ class _Recorder:
             tokens_per_sample=workload.tokens_per_sample,
             compute_dtype=compute_dtype,
             knows_flops=not (tracer.opaque or tracer.is_uneven),
-            caveats=list(dict.fromkeys([*self._caveats, *self._tracers_caveats()])),
+            has_own_step=workload.step is not None,
+            caveats=list(dict.fromkeys(self._caveats_of(model, pieces))),
         )
 
     def _first_microbatch(self, workload: Workload) -> tuple[Batch, Workload]:
@@ -189,32 +162,6 @@ class _Recorder:
             job = updated(job, {"train.precision": "bf16"})
         return Parallelizer(workload, blocks, job, self._mesh, DataParallel(job, self._mesh), print)
 
-    def _name_pieces(self, model: nn.Module, blocks: Sequence[str]) -> None:
-        self._piece_names = [
-            name
-            for name, module in leaf_modules(model, blocks)
-            if name in blocks or any(each.requires_grad for each in module.parameters())
-        ]
-
-    def _watch(self, model: nn.Module, blocks: Sequence[str]) -> None:
-        calls, inside = Counter[str](), list[str]()
-
-        def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-            if not (inside or is_in_backward()):
-                calls[name] += 1
-                inputs = (x for x in tensors_in((args, kwargs)) if x.requires_grad)
-                received = sum(x.numel() * x.element_size() for x in map(_local, inputs))
-                label = f"{name}@{calls[name]}" if calls[name] > 1 else name
-                self._log.begin_piece(label, name in blocks, received)
-            inside.append(name)
-
-        for name in self._piece_names:
-            module = model.get_submodule(name)
-            module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
-            module.register_forward_hook(lambda *_: inside.pop() and None, always_call=True)
-        for module in expert_modules(model).values():
-            module.register_forward_pre_hook(partial(self._route_evenly, expert_count(module)))
-
     def _route_evenly(self, experts: int, module: nn.Module, args: Any) -> Any:
         if len(args) < 2 or self._tracer.knows(args[1]):
             return None
@@ -224,36 +171,59 @@ class _Recorder:
             even = torch.arange(chosen.numel()).view(chosen.shape) % experts
         return tokens, even, *others
 
-    def _run(self, parallelizer: Parallelizer, batch: Batch) -> None:
-        job, workload, log = self._job, parallelizer.workload, self._log
-        with ExitStack() as contexts:
-            contexts.enter_context(torch.compiler.set_stance("force_eager"))
-            contexts.enter_context(masks_without_values())
-            if self._is_gpu:  # whose ring attention is one operator here
-                contexts.enter_context(gpu_kernels(job.train.attention))
-                parallelizer = replace(parallelizer, mesh=replace(self._mesh, context=None))
+    def _run(self, parallelizer: Parallelizer, batch: Batch, weights: FakeWeights) -> None:
+        job, workload = self._job, parallelizer.workload
+        contexts = [torch.compiler.set_stance("force_eager"), masks_without_values()]
+        if self._is_gpu:  # whose ring attention is one operator here
+            contexts.append(gpu_kernels(job.train.attention))
+            parallelizer = replace(parallelizer, mesh=replace(self._mesh, context=None))
+        else:
+            contexts.append(precision.attention_backend(job))
+        contexts.append(parallelizer.attention()())
+        if job.dims.tp > 1 and job.parallelism.loss_parallel:
+            contexts.append(loss_parallel())
+        if not job.model.is_built_in and expert_modules(workload.module):
+            contexts.append(AnyGroupedProduct())
+        optimizers = weights.idle_optimizers() if workload.step else []
+        with ExitStack() as stack:
+            for context in (*contexts, self._tracer):
+                stack.enter_context(context)
+            self._log.begin("forward")
+            if workload.step:
+                self._own_step(workload, batch, optimizers)
             else:
-                contexts.enter_context(precision.attention_backend(job))
-            contexts.enter_context(parallelizer.attention()())
-            if job.dims.tp > 1 and job.parallelism.loss_parallel:
-                contexts.enter_context(loss_parallel())
-            if not job.model.is_built_in and expert_modules(workload.module):
-                contexts.enter_context(AnyGroupedProduct())
-            with self._tracer:
-                log.begin("forward")
-                with precision.autocast(job):
-                    loss = full_tensor(workload.loss_of(*self._outputs(workload, batch)))
-                if job.train.mode != "forward":
-                    log.begin("backward")
-                    loss.backward()
-                del loss
-                log.begin(None)
+                self._forward_and_backward(workload, batch)
+            self._log.begin(None)
 
-    def _outputs(self, workload: Workload, batch: Batch) -> tuple[Any, Any]:
-        output = call(workload.module, batch.inputs)
-        self._log.pieces[-1].name = self._log.pieces[-1].name or "model"
-        self._log.begin_piece(LOSS, False, 0)
-        return output, batch.targets
+    def _forward_and_backward(self, workload: Workload, batch: Batch) -> None:
+        with precision.autocast(self._job):
+            loss = full_tensor(
+                workload.loss_of(
+                    self._log.ending_model(call(workload.module, batch.inputs)), batch.targets
+                )
+            )
+        if self._job.train.mode != "forward":
+            self._log.begin("backward")
+            loss.backward()
+
+    def _own_step(self, workload: Workload, batch: Batch, optimizers: list[Any]) -> None:
+        """What follows its backward, such as clipping, is counted with the optimizers' step."""
+        log, backward = self._log, torch.autograd.backward
+
+        def in_its_phase(*args: Any, **kwargs: Any) -> None:
+            if is_in_backward():  # as a reentrant checkpoint's
+                return backward(*args, **kwargs)
+            if not log.is_step:
+                raise Unmodelled(caveats.OWN_STEP)
+            log.ending_model(None)
+            log.begin("backward")
+            backward(*args, **kwargs)
+            return log.begin("update")
+
+        with mock.patch.object(torch.autograd, "backward", in_its_phase):
+            run_own_step(workload, batch, optimizers, self._job)
+        if log.is_step:
+            raise Unmodelled(caveats.OWN_STEP)
 
     def _fuse(self, pieces: Sequence[Piece]) -> None:
         """The loss is computed outside the model, and so outside of what is compiled."""
@@ -263,19 +233,29 @@ class _Recorder:
         backward = [Pass(piece.backward, is_compiled, True) for piece, is_compiled in compiled]
         fuse([*forward, *reversed(backward)])
 
-    def _tracers_caveats(self) -> Iterator[str]:
+    def _caveats_of(self, model: nn.Module, pieces: Sequence[Piece]) -> Iterator[str]:
+        yield from self._caveats
+        yield from caveats.of_operators(
+            [x for piece in pieces for x in piece.forward], self._is_gpu
+        )
+        if self._is_gpu and any(isinstance(each, nn.RNNBase) for each in model.modules()):
+            yield caveats.RECURRENT
         if self._tracer.opaque:
             yield caveats.opaque(sorted(self._tracer.opaque))
         if self._tracer.guessed_values:
             yield caveats.READS_VALUES
 
 
-def _chosen(settings: object, names: str) -> dict[str, Any]:
-    return {name: getattr(settings, name) for name in names.split()}
-
-
-def _local(tensor: Tensor) -> Tensor:
-    return local_part(tensor) if hasattr(tensor, "to_local") else tensor
+def _build(job: Job) -> Workload:
+    try:
+        with parameters_on_meta():
+            return build_workload(job)
+    except (ConfigError, WorkloadError):
+        raise
+    except Exception:  # it may need real weights, as a lazy module does
+        if not job.model.is_custom:
+            raise
+        return build_workload(job)
 
 
 def _axes(mesh: Mesh) -> dict[tuple[int, ...], str]:

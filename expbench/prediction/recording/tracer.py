@@ -17,6 +17,7 @@ from torch import Tensor
 from expbench.compat.dispatch import (
     TorchDispatchMode,
     is_in_backward,
+    is_in_checkpoint,
     is_recomputing,
     named_arguments,
     tree_leaves,
@@ -25,7 +26,13 @@ from expbench.compat.dispatch import (
 from expbench.compat.groups import group_of_collective
 from expbench.compat.weightless import NEEDS_VALUES, FakeTensor, FakeTensorMode, active_fake_mode
 from expbench.meters.formulas import operator_flops
-from expbench.prediction.events import Allocation, Attention, Collective, Operator, Product
+from expbench.prediction import caveats
+from expbench.prediction.events import (
+    Allocation,
+    Collective,
+    Operator,
+    Unmodelled,
+)
 from expbench.prediction.recording import operators
 from expbench.prediction.recording.pieces import PieceLog
 
@@ -36,11 +43,9 @@ _OPS = {"allreduce": "all_reduce", "allgather": "all_gather", "reducescatter": "
 _OPS |= {"alltoall": "all_to_all", "broadcast": "broadcast"}
 
 
-class NeedsValues(Exception):
-    """An operator's result depends on values that a recording does not have."""
-
-
 class Tracer(TorchDispatchMode):
+    supports_higher_order_operators = True  # so that one can be named
+
     def __init__(self, log: PieceLog, axes: Mapping[tuple[int, ...], str], ring: int) -> None:
         """`axes` names each group by its ranks. `ring` is the size of ring attention's group."""
         super().__init__()
@@ -55,6 +60,8 @@ class Tracer(TorchDispatchMode):
 
     def number_of(self, tensor: Tensor) -> int:
         """A number for the tensor's storage. Unlike an address, it is never used again."""
+        if tensor.layout != torch.strided:
+            raise Unmodelled(caveats.SPARSE)
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self._storages:
             self._storages[key] = next(self._numbers)
@@ -74,6 +81,8 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not hasattr(func, "overloadpacket"):
+            raise Unmodelled(caveats.higher_order(func.name()))
         # DTensor works out its shapes under a fake mode of its own.
         if self._is_paused or active_fake_mode() or func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
@@ -115,7 +124,7 @@ class Tracer(TorchDispatchMode):
         """A number is usually read to be logged, and a truth value to check for a fault."""
         is_item = func.overloadpacket.__name__ == "_local_scalar_dense"
         if not (is_item and (tensor.is_floating_point() or tensor.dtype == torch.bool)):
-            raise NeedsValues(str(func.overloadpacket))
+            raise Unmodelled(caveats.needs_values(str(func.overloadpacket)))
         self.guessed_values = True
         return 1.0 if tensor.is_floating_point() else False
 
@@ -139,8 +148,7 @@ class Tracer(TorchDispatchMode):
             self._allocate(tensor)
         self.log.use(known)
 
-        recomputes = is_recomputing()
-        is_watched = self.is_selective and (recomputes or self.log.is_in_block_forward)
+        is_watched = self.is_selective and is_in_checkpoint()  # by a dispatch mode of its own
         operator = Operator(name, dispatches=self._dispatches + is_watched)
         self._dispatches = 0
         if not (func.is_view or operators.launches_nothing(name)):
@@ -152,16 +160,13 @@ class Tracer(TorchDispatchMode):
             operator.synchronizes = name in ("_local_scalar_dense", "nonzero") and self.log.is_step
         if group:
             operator.work = self._collective(name, inputs, output, group)
-        elif work := operators.work_of(name, arguments, output):
-            operator.work = self._across_ring(work)
-            self.log.count_flops(0 if recomputes else operators.model_flops(operator.work))
+        elif work := operators.work_of(name, arguments, output, self._ring):
+            operator.work = work
+            self.log.count_flops(0 if is_recomputing() else operators.model_flops(work))
         elif operator_flops(func.overloadpacket, args, kwargs, output) is None:
             operator.is_opaque = True
             self.opaque.add(str(func.overloadpacket))
         self.log.add(operator)
-
-    def _across_ring(self, work: Product | Attention) -> Product | Attention:
-        return work._replace(ring=self._ring) if isinstance(work, Attention) else work
 
     def _by_storage(self, tensors: list[Tensor], sizes: list[int]) -> dict[int, int]:
         total: dict[int, int] = {}
@@ -172,11 +177,10 @@ class Tracer(TorchDispatchMode):
 
     def _allocate(self, tensor: Tensor) -> None:
         storage, is_kept = tensor.untyped_storage(), self.log.is_step and not is_in_backward()
-        allocation = Allocation(
-            self.number_of(tensor), storage.nbytes(), "activations" if is_kept else "temporary"
-        )
-        self.log.add(allocation)
-        weakref.finalize(storage, self.log.free, allocation._replace(bytes=-allocation.bytes))
+        number, size = self.number_of(tensor), storage.nbytes()
+        category = "activations" if is_kept else "temporary"
+        self.log.add(Allocation(number, size, category))
+        weakref.finalize(storage, self.log.free, Allocation(number, -size, category))
 
     def _collective(
         self, name: str, inputs: list[Tensor], output: Any, group: dist.ProcessGroup

@@ -24,6 +24,7 @@ class FakeWeights:
         """Replaces the model's weights by fake ones, in the dtype that FSDP would gather."""
         self._workload, self._job, self._tracer = workload, job, tracer
         self._original = dict(workload.module.named_parameters())
+        self._replaced: list[tuple[str, Tensor]] = list(self._original.items())
         self.parameters: list[Parameter] = []
         model = workload.module
         experts = {x for module in expert_modules(model).values() for x in module.parameters()}
@@ -44,23 +45,36 @@ class FakeWeights:
             tracer.log.parameters[tracer.number_of(local_part(new))] = parameter
             if new.requires_grad:
                 new.register_post_accumulate_grad_hook(partial(self._on_gradient, parameter))
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                if buffer.is_meta:
-                    setattr(module, name, self._fake(buffer, buffer.dtype))
+        losses = workload.loss.modules() if isinstance(workload.loss, nn.Module) else ()
+        for module in (*model.modules(), *losses):
+            for name, other in (
+                *module.named_buffers("", False),
+                *module.named_parameters("", False),
+            ):
+                if other.is_meta:
+                    fake = self._fake(other, other.dtype)
+                    is_weight = isinstance(other, nn.Parameter)
+                    setattr(
+                        module, name, nn.Parameter(fake, other.requires_grad) if is_weight else fake
+                    )
+
+    def idle_optimizers(self) -> list[torch.optim.Optimizer]:
+        """For a Workload.step. Their `step` only runs its closure, and is recorded later."""
+        optimizers = self._optimizers()
+        for optimizer in optimizers:
+            optimizer.step = lambda closure=None: closure and closure()  # type: ignore[method-assign]
+        return optimizers
 
     def record_update(self, uses_foreach: bool) -> Update:
         """Records the second step, because the first also makes the state."""
         model, log = self._workload.module, self._tracer.log
         for names in aliases(model):
             self._replace(names, self._original[names[0]].dtype, is_local=True)
-        trained = [each for each in model.parameters() if each.requires_grad]
-        optimizers = build_optimizers(self._workload, trained, self._job.train)
-        if not optimizers:
+        if not (optimizers := self._optimizers()):
             return Update()
-        names_by_id = {id(each): name for name, each in self._original.items()}
+        trained = [each for each in model.parameters() if each.requires_grad]
         for optimizer in optimizers:
-            rebind(optimizer, names_by_id, list(model.named_parameters()))
+            vars(optimizer).pop("step", None)  # a factory may return the same one again
             for group in optimizer.param_groups:  # torch's default on a GPU
                 if uses_foreach and group.get("foreach", False) is None and not group.get("fused"):
                     group["foreach"] = True
@@ -75,6 +89,15 @@ class FakeWeights:
         state = sum(each.nbytes for each in tensors_in(optimizer_state(optimizers)))
         return Update(log.update, len(trained), sum(map(torch.numel, trained)), state)
 
+    def _optimizers(self) -> list[torch.optim.Optimizer]:
+        model = self._workload.module
+        trained = [each for each in model.parameters() if each.requires_grad]
+        optimizers = build_optimizers(self._workload, trained, self._job.train)
+        names = {id(each): name for name, each in self._replaced}
+        for optimizer in optimizers:
+            rebind(optimizer, names, list(model.named_parameters()))
+        return optimizers
+
     def _replace(self, names: list[str], dtype: torch.dtype, is_local: bool = False) -> Tensor:
         old = self._original[names[0]]
         fake = self._fake(local_part(old), dtype)
@@ -82,6 +105,7 @@ class FakeWeights:
             layout = old.device_mesh, old.placements
             fake = DTensor.from_local(fake, *layout, shape=old.shape, stride=old.stride())
         new = nn.Parameter(fake, old.requires_grad)
+        self._replaced.append((names[0], new))
         for name in names:
             set_parameter(self._workload.module, name, new)
         return new
