@@ -122,7 +122,9 @@ ROWS = st.dictionaries(
 
 
 @given(
-    ROWS, st.sampled_from(["", "[1,0]<stdout>:", " 0: "]), st.sampled_from(["\n", "\r\n", "\n\n"])
+    ROWS,
+    st.sampled_from(["", "[1,0]<stdout>:", " 0: ", "\x1b[0m"]),
+    st.sampled_from(["\n", "\r\n", "\n\n"]),
 )
 def test_a_log_reads_back_however_it_was_saved(tmp_path_factory, rows, prefix, ending):
     file = tmp_path_factory.getbasetemp() / "any.log"

@@ -247,7 +247,7 @@ def test_blocks_that_only_look_alike_are_each_recorded(predicted, kind, rows):
     ],
 )
 def test_what_is_assumed_or_cannot_be_modelled_is_said(predicted, file, function, status, words):
-    (job,) = predicted(*custom(function, file=file), "hardware=h100")
+    (job,) = predicted(*custom(function, file=file), "hardware=h100 train.precision=bf16")
     said = " ".join(filter(None, [job.error, *job.warnings]))
     assert job.status == status and words in said and bool(said) == bool(words), said
     assert (job.step_ms is None) == (status != "ok")
@@ -271,7 +271,7 @@ def test_json_has_the_jobs_in_sweep_order_and_nothing_else(command):
 
 def test_days_and_cost_follow_from_the_tokens_and_the_price(command):
     job = "world_size=16 train.global_batch_size=64 train.seq_len=512 hardware=h100 repeats=5"
-    job += " predict.tokens=1e12 predict.price_per_gpu_hour=2.5"
+    job += " train.precision=bf16 predict.tokens=1e12 predict.price_per_gpu_hour=2.5"
     (found,) = expbench.predict(job)
     hours = 1e12 / (64 * 512) * found.step_ms / 3.6e6
     assert (found.days, found.cost) == pytest.approx((hours / 24, hours * 16 * 2.5))
@@ -340,7 +340,7 @@ def test_a_gpu_without_float8_is_skipped_with_the_reason():
     job = "model.args.layers=1 train.precision=float8 hardware=a100_80gb,mi300x"
     old, new = expbench.predict(job)
     assert old.status == "skipped" and "no speed for float8" in old.error
-    assert new.status == "ok" and "No run on hardware=mi300x" in new.warnings[0]
+    assert new.status == "ok" and "No run on hardware=mi300x" in new.warnings[-1]
 
 
 def test_a_real_sweep_warns_before_it_launches_what_will_not_fit(command):

@@ -12,10 +12,10 @@ inter_node_gbit_s: 1600
 host_link_gb_s: 32
 
 # Fitted by benchmarks/prediction_fit.py, with the 80 GB model's products.
-kernel_us: 7.1
-matmul_efficiency: 0.806
-matmul_edge: 9.6
-matmul_depth: 62
+kernel_us: 7.2
+matmul_efficiency: 0.809
+matmul_edge: 17.5
+matmul_depth: 69
 intra_node_efficiency: 0.793
 intra_node_us: 2.04
 sustained_efficiency: 0.87

@@ -12,10 +12,10 @@ inter_node_gbit_s: 3200
 host_link_gb_s: 64
 
 # Fitted by benchmarks/prediction_fit.py.
-kernel_us: 2.9
-matmul_efficiency: 0.792
+kernel_us: 3.1
+matmul_efficiency: 0.791
 matmul_edge: 0
-matmul_depth: 12
+matmul_depth: 31
 intra_node_efficiency: 0.74
 intra_node_us: 0.913
 sustained_efficiency: 0.84

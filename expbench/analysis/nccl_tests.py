@@ -15,6 +15,7 @@ from expbench.config.text import read_text
 
 _MAX_BYTES = 64 << 20  # NCCL_DEBUG=INFO makes long logs
 _PREFIX = re.compile(r"^(\[\d+,\d+\]<std\w+>:|\s*\d+: )")  # of mpirun --tag-output, or srun --label
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _START = re.compile(r"#\s*nThread\b", re.IGNORECASE)
 _NAME = re.compile(r"Collective test starting:\s*(\w+)", re.IGNORECASE)
 _RANK = re.compile(r"#\s*Rank\s+(\d+)\s+(?:Group\s+0\s+)?Pid\s+\d+\s+on\s+(\S+)", re.IGNORECASE)
@@ -23,7 +24,8 @@ _BY_LETTERS = {op.replace("_", ""): op for op in COLLECTIVES}
 
 def read_curves(file: Path) -> list[Curve]:
     """A curve for each test in a log. Tests of other collectives, or of one rank, are left out."""
-    lines = [_PREFIX.sub("", line).strip() for line in read_text(file, _MAX_BYTES).splitlines()]
+    text = _COLOUR.sub("", read_text(file, _MAX_BYTES))
+    lines = [_PREFIX.sub("", line).strip() for line in text.splitlines()]
     curves = [curve for name, test in _tests(lines) if (curve := _curve(name, test, file))]
     if not curves:
         raise ConfigError(

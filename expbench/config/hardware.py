@@ -63,13 +63,13 @@ class Profile:
     host_memory_gb_s: Positive = 25.0  # per rank; assumed, and used only for offloading
 
     # Kernels
-    kernel_us: Cost = 2.9  # the shortest one
+    kernel_us: Cost = 3.1  # the shortest one
     memory_efficiency: Positive = 0.88
     operator_gb_s: dict[str, float] = field(default_factory=dict)  # those with a rate of their own
     cache_mib: Cost = 0.0  # an operator that touches less is not bound by `memory_gb_s`
     matmul_efficiency: Positive = 0.8  # of a large product, timed alone
     matmul_edge: Cost = 0.0  # rows and columns that a product pays for, beyond its own
-    matmul_depth: Cost = 12.0  # the same, for the dimension that it sums over
+    matmul_depth: Cost = 31.0  # the same, for the dimension that it sums over
     sustained_efficiency: Positive = 0.85  # a kernel's speed in training, over its speed alone
     tensorwise_efficiency: Positive = 0.99  # of float8 products, relative to that of bf16 ones
     rowwise_efficiency: Positive = 0.63
@@ -88,7 +88,7 @@ class Profile:
     intra_node_efficiency: Positive = 0.75
     intra_node_us: Cost = 1.0  # for each step of a ring
     inter_node_efficiency: Positive = 0.85
-    inter_node_us: Cost = 3.6
+    inter_node_us: Cost = 3.5
     curves: list[Curve] = field(default_factory=list)
     # The share of an overlapped collective's time that computation loses to it.
     intra_node_interference: Share = 0.21

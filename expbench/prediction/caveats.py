@@ -46,6 +46,11 @@ def of_operators(events: Sequence[Event], is_gpu: bool) -> Iterator[str]:
             "A convolution is costed as the matrix product of its size. None was measured for the "
             "profile, so the error may be outside the range."
         )
+    if is_gpu and matters(work for _, work in products if work.dtype == "fp32"):
+        yield (
+            "The products are in fp32, which no validation run used. Large models usually train "
+            "with train.precision=bf16."
+        )
     halves = (work for name, work in products if name != "convolution" and "16" in work.dtype)
     if is_gpu and matters(x for x in halves if x.columns % _ALIGNMENT or x.depth % _ALIGNMENT):
         yield (

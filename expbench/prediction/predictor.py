@@ -19,7 +19,7 @@ from expbench.results.prediction import BREAKDOWN, Prediction
 
 # Measured over predicted time, from the 10th to the 90th percentile of the validation runs in
 # docs/prediction.md. Each is predicted with its source left out of the fit.
-RANGES = {"unanchored": (0.84, 1.23), "anchored": (0.85, 1.17), "calibrated": (0.85, 1.2)}
+RANGE, RANGE_IF_MEASURED = (0.83, 1.22), (0.86, 1.17)  # the second, after one factor a source
 
 
 class Predictor:
@@ -65,8 +65,7 @@ class Predictor:
         fullest = max(timelines, key=lambda timeline: timeline.peak)
         to_ms = 1000 * (scale or 1)
         step_ms = busiest.device * to_ms
-        kind = "anchored" if scale else "calibrated" if profile.is_calibrated else "unanchored"
-        low, high = RANGES[kind]
+        low, high = RANGE_IF_MEASURED if scale or profile.is_calibrated else RANGE
         prediction = replace(
             blank,
             step_ms=step_ms,

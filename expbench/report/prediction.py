@@ -68,12 +68,12 @@ def conclusions(jobs: Sequence[Prediction]) -> Iterator[str]:
     if len(jobs) == 1 and timed:
         yield from _details(jobs[0])
     elif fitting := {number: job for number, job in timed.items() if job.fits}:
-        # Within one model, since the samples of two are not the same work.
-        for model in dict.fromkeys(job.model for job in fitting.values()):
-            alike = {number: job for number, job in fitting.items() if job.model == model}
-            best = max(alike, key=lambda n: alike[n].tokens_per_s or alike[n].samples_per_s or 0)
-            yield f"Fastest of those that fit, for {model}: {_name(best, jobs)}."
-            if priced := [number for number in alike if alike[number].cost]:
+        # Two models' samples are not the same work, and two GPUs do not have the same price.
+        for model, hardware in dict.fromkeys((x.model, x.hardware) for x in fitting.values()):
+            alike = [n for n, x in fitting.items() if (x.model, x.hardware) == (model, hardware)]
+            best = max(alike, key=lambda n: jobs[n].tokens_per_s or jobs[n].samples_per_s or 0)
+            yield f"Fastest of those that fit, for {model} on {hardware}: {_name(best, jobs)}."
+            if priced := [number for number in alike if jobs[number].cost]:
                 yield f"  Cheapest: {_name(min(priced, key=lambda n: jobs[n].cost or 0), jobs)}."
     elif timed:
         nearest = min(

@@ -26,6 +26,7 @@ function draw(element) {
     plot_bgcolor: "transparent",
     legend: { orientation: "h", y: 1.02, yanchor: "bottom", traceorder: "normal", maxheight: 0.6 },
   };
+  element.style.height = `${layout.height ?? look.height}px`; // or a resize may collapse it
   Plotly.newPlot(element, data, { ...look, ...layout }, { responsive: true, displayModeBar: false });
 }
 
