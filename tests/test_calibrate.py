@@ -86,6 +86,7 @@ def test_on_slurm_it_asks_for_one_allocation(command):
     [
         ("model=toy --output new.yaml", "model has no effect on calibrate"),
         ("world_size=2,4 --output new.yaml", "give each key one value"),
+        ("device=cpu hardware=h100 --output new.yaml", "these ranks would run on cpu"),
         ("--output notes.txt", "exists, and is no profile"),
         ("--output missing/new.yaml", "a folder that exists"),
         ("--output new.yaml --nccl-tests notes.txt", "notes.txt has no times"),

@@ -180,6 +180,21 @@ def test_each_technique_moves_what_it_is_for(predicted):
     assert with_("parallelism.offload=true")["optimizer_state"] == 0
 
 
+def test_a_split_sequence_attends_to_every_key_with_or_without_a_ring(predicted):
+    job = "hardware=h100 parallelism=cp model.args.layers=1 train.seq_len=4096 world_size=1,4"
+    for kernel in ("precision=bf16", "precision=fp32", "attention=math"):
+        whole, split = predicted(job, f"train.{kernel}")
+        # Without a ring, a rank skips the keys that come after its chunk.
+        assert 0.6 < split.flops_per_step / whole.flops_per_step <= 1
+
+
+def test_tensor_parallelism_sends_its_inputs_in_the_dtype_of_autocast(bench):
+    job = "parallelism=tp parallelism.sequence_parallel=true model.args.layers=2 train.seq_len=8"
+    fp32, bf16 = bench(*job.split(), "model.args.vocab_size=2", "train.precision=fp32,bf16")
+    sent = bf16.communication.predicted_tx_bytes / fp32.communication.predicted_tx_bytes
+    assert 0.5 < sent < 0.62  # the embedding's output and the norms' gradients stay in fp32
+
+
 def test_many_microbatches_take_as_long_as_when_each_is_simulated(predicted, monkeypatch):
     job = LLAMA_8B, "parallelism=fsdp,ddp train.batch_size=9 train.microbatches=9"
     quick = predicted(*job)
@@ -229,6 +244,7 @@ def test_blocks_that_only_look_alike_are_each_recorded(predicted, kind, rows):
         *model, f"model.args.kind={kind} hardware=h100 world_size=1 train.batch_size=8"
     )
     assert job.flops_per_step == 3 * 2 * rows * 32 * 32
+    assert job.peak_by_category["parameters"] == 4 * 6 * (32 * 32 + 32)
 
 
 @pytest.mark.parametrize(
@@ -251,6 +267,14 @@ def test_what_is_assumed_or_cannot_be_modelled_is_said(predicted, file, function
     said = " ".join(filter(None, [job.error, *job.warnings]))
     assert job.status == status and words in said and bool(said) == bool(words), said
     assert (job.step_ms is None) == (status != "ok")
+
+
+def test_an_unpadded_vocabulary_is_warned_of(predicted):
+    job = "hardware=h100 train.precision=bf16 model.args.layers=1 model.args.vocab_size=50257,50304"
+    assert [["no multiple of 8" in x for x in each.warnings] for each in predicted(job)] == [
+        [True],
+        [],
+    ]
 
 
 def test_json_has_the_jobs_in_sweep_order_and_nothing_else(command):

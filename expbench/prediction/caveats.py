@@ -25,12 +25,20 @@ MEMORY_BUDGET = (
     "compiler.activation_memory_budget is taken to keep that share of the blocks and to recompute "
     "the rest. The compiler recomputes cheaper operators first, so the time is an upper bound."
 )
+NO_RING = (
+    "parallelism.cp needs a model that calls scaled_dot_product_attention, with a call that a "
+    "fused kernel can take."
+)
+OWN_COMPILATION = (
+    "The model's own torch.compile is taken to run eager operators: use compiler=inductor instead."
+)
 SPARSE = "The size of a sparse tensor depends on the data, so the step is only known by running it."
 RECURRENT = (
     "A recurrent layer is taken to launch kernels for each position, where cuDNN fuses them, so "
     "the time is an upper bound."
 )
 _ALIGNMENT = 8  # elements of 16 bits, for the fastest kernels
+_LARGE = 1e9  # FLOPs. A smaller product is bound by its launch.
 _NEGLIGIBLE = 0.05  # of the arithmetic
 
 
@@ -51,7 +59,8 @@ def of_operators(events: Sequence[Event], is_gpu: bool) -> Iterator[str]:
             "The products are in fp32, which no validation run used. Large models usually train "
             "with train.precision=bf16."
         )
-    halves = (work for name, work in products if name != "convolution" and "16" in work.dtype)
+    large = (work for name, work in products if name != "convolution" and work.flops > _LARGE)
+    halves = (work for work in large if "16" in work.dtype)
     if is_gpu and matters(x for x in halves if x.columns % _ALIGNMENT or x.depth % _ALIGNMENT):
         yield (
             f"A large product has a width that is no multiple of {_ALIGNMENT}, as an unpadded "

@@ -87,6 +87,11 @@ class CalibrateCommand(Command):
         jobs = [self._plan(self._overrides("task=kernels repeats=2"), 0, "kernels")]
         self._raise_if_all_skipped()
         job = jobs[0][1].job
+        if self.base and (profile := hardware_profile(self.base)).device != job.device:
+            raise ConfigError(
+                f"hardware={profile.name} is for device={profile.device}, and these ranks would "
+                f"run on {job.device}: leave hardware out."
+            )
         if not job.cluster.wait:
             raise ConfigError("calibrate waits for its measurements: remove cluster.wait=false.")
         for number, (name, settings) in enumerate(_further_jobs(job), start=1):

@@ -25,10 +25,16 @@ from expbench.results.schema import Result
 from expbench.results.units import counted
 from expbench.tasks import TASKS, check_job
 
-# They change how a job is launched or measured, and not its step.
+# They change how a job is launched or measured, or a part of its step that is not modelled.
 _NOT_PREDICTED = (
     *("repeats", "margin_pct", "budget_s", "verify", "profiler", "wandb", "env", "data", "hydra"),
     *("train.steps", "train.duration_s", "train.warmup", "train.sync", "train.manual_gc"),
+    *("train.allreduce_input", "train.cudnn_benchmark", "train.cudnn_tf32", "compiler.dynamic"),
+    *("parallelism.static_graph", "parallelism.find_unused_parameters", "cluster"),
+)
+_PREDICTED = tuple(
+    f"cluster.{name}"
+    for name in ("gpus_per_node", "ranks_per_node", "threads_per_rank", "peak_tflops")
 )
 
 
@@ -135,7 +141,10 @@ def _plan(composed: Composed) -> tuple[Job, Profile, Prediction]:
 def _warnings(job: Job, overridden: Collection[str]) -> Iterator[str]:
     """Raises Conflict for a job that could not run."""
     ignored = [
-        key for key in overridden if any(f"{key}.".startswith(f"{x}.") for x in _NOT_PREDICTED)
+        key
+        for key in overridden
+        if key not in (*_PREDICTED, "cluster")
+        and any(f"{key}.".startswith(f"{x}.") for x in _NOT_PREDICTED)
     ]
     for warning in check_job(job, overridden):
         if not warning.message.startswith(("predict.", "cluster.", *ignored)):
@@ -147,9 +156,12 @@ def _read_anchors(folder: str | None) -> list[Result]:
     if folder is None:
         return []
     results = load(Path(folder).expanduser())
-    timed = [x for x in results if x.status == "ok" and x.step_ms and x.job.task == "train"]
+    trained = [x for x in results if x.job.task == "train" and not x.job.revision]
+    timed = [each for each in trained if each.status == "ok" and each.step_ms]
     if not timed:
-        raise ConfigError(f"predict.anchor={folder} has no training job that finished with a time.")
+        raise ConfigError(
+            f"predict.anchor={folder} has no finished job of task=train, without a revision."
+        )
     return timed
 
 

@@ -9,6 +9,7 @@ class Layer(nn.Module):
         super().__init__()
         self.layer_idx, self.doubles_odd_ones = index, doubles_odd_ones
         self.linear = nn.Linear(32, 32, bias=False)
+        self.unused = nn.Parameter(torch.zeros(32))
 
     def forward(self, x):
         is_doubled = self.doubles_odd_ones and self.layer_idx % 2

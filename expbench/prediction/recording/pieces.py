@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torch import nn
 
@@ -15,8 +15,6 @@ from expbench.compat.weightless import next_node_number, running_node_number
 from expbench.models.nested import tensors_in
 from expbench.parallel.pipeline.trace import leaf_modules
 from expbench.prediction.events import LOSS, Allocation, Event, Gradient, Parameter, Piece
-
-Output = TypeVar("Output")
 
 
 def trained_layers(model: nn.Module, blocks: Sequence[str]) -> list[str]:
@@ -67,11 +65,9 @@ class PieceLog:
             module.register_forward_pre_hook(partial(enter, name), with_kwargs=True)
             module.register_forward_hook(leave, always_call=True)
 
-    def ending_model(self, output: Output) -> Output:
-        """Passes the model's output on, so that no variable has to keep it alive."""
+    def end_model(self) -> None:
         self._piece.name = self._piece.name or "model"
         self._begin_piece(LOSS, False, 0)
-        return output
 
     def _begin_piece(self, name: str, is_block: bool, received_bytes: int) -> None:
         if self._piece.name:  # the first piece also has whatever came before it
@@ -100,6 +96,13 @@ class PieceLog:
 
     def add_gradient(self, parameter: Parameter) -> None:
         self.add(Gradient(self._index_of(parameter)))
+
+    def add_unused(self, parameters: Iterable[Parameter]) -> None:
+        """They take memory too. One of a block goes with it, since it may stand for others."""
+        used = {parameter for piece in self.pieces for parameter in piece.parameters}
+        for parameter in (each for each in parameters if each not in used):
+            owners = (x for x in self.pieces if parameter.name.startswith(f"{x.name}."))
+            next(owners, self.pieces[0]).parameters.append(parameter)
 
     def separate_caches(self) -> None:
         """Gives each block what it leaves to be freed at the end of the model's forward.

@@ -43,7 +43,7 @@ from expbench.parallel.float8 import convert_to_float8, float8_layers
 from expbench.parallel.mesh import Mesh, build_mesh
 from expbench.parallel.parameters import full_tensor
 from expbench.prediction import caveats
-from expbench.prediction.events import LOSS, Piece, Recording, Unmodelled
+from expbench.prediction.events import LOSS, Attention, Piece, Recording, Unmodelled
 from expbench.prediction.recording.accelerator import gpu_kernels
 from expbench.prediction.recording.fusion import Pass, fuse
 from expbench.prediction.recording.pieces import PieceLog, trained_layers
@@ -79,9 +79,12 @@ class _Recorder:
         self._job = updated(job, {"device": "cpu"})
         self._mesh = build_mesh(job.dims, torch.device("cpu"))
         self._log, self._caveats = PieceLog(), list[str]()
-        self._tracer = Tracer(self._log, _axes(self._mesh), job.dims.cp if self._is_gpu else 1)
+        is_half = job.train.precision != "fp32" or job.parallelism.param_dtype in ("bf16", "fp16")
+        has_ring = self._is_gpu and is_half and job.train.attention != "math"
+        self._ring = job.dims.cp if has_ring else 1
+        self._tracer = Tracer(self._log, _axes(self._mesh), self._ring)
         # Without a ring, cp puts its attention in a selective checkpoint.
-        self._tracer.is_selective = is_selective(job) or (job.dims.cp > 1 and not self._is_gpu)
+        self._tracer.is_selective = is_selective(job) or job.dims.cp > self._ring
         self.has_skipped = False
 
     def record(self, skips_repeats: bool) -> Recording:
@@ -109,8 +112,10 @@ class _Recorder:
         update = weights.record_update(uses_foreach=self._is_gpu)
 
         pieces = self._log.pieces
-        used = {parameter for piece in pieces for parameter in piece.parameters}
-        pieces[0].parameters += [each for each in weights.parameters if each not in used]
+        works = (getattr(event, "work", None) for piece in pieces for event in piece.forward)
+        if self._ring > 1 and not any(isinstance(work, Attention) for work in works):
+            raise Unmodelled(caveats.NO_RING)
+        self._log.add_unused(weights.parameters)
         if job.compiler.backend == "inductor":
             self._fuse(pieces)
         self._log.separate_caches()
@@ -173,19 +178,19 @@ class _Recorder:
 
     def _run(self, parallelizer: Parallelizer, batch: Batch, weights: FakeWeights) -> None:
         job, workload = self._job, parallelizer.workload
-        contexts = [torch.compiler.set_stance("force_eager"), masks_without_values()]
-        if self._is_gpu:  # whose ring attention is one operator here
-            contexts.append(gpu_kernels(job.train.attention))
+        if self._ring > 1:  # the whole ring is then one operator
             parallelizer = replace(parallelizer, mesh=replace(self._mesh, context=None))
-        else:
-            contexts.append(precision.attention_backend(job))
-        contexts.append(parallelizer.attention()())
+        contexts = [
+            masks_without_values(),
+            gpu_kernels(job.train.attention) if self._is_gpu else precision.attention_backend(job),
+            parallelizer.attention()(),
+        ]
         if job.dims.tp > 1 and job.parallelism.loss_parallel:
             contexts.append(loss_parallel())
         if not job.model.is_built_in and expert_modules(workload.module):
             contexts.append(AnyGroupedProduct())
         optimizers = weights.idle_optimizers() if workload.step else []
-        with ExitStack() as stack:
+        with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
             for context in (*contexts, self._tracer):
                 stack.enter_context(context)
             self._log.begin("forward")
@@ -197,11 +202,10 @@ class _Recorder:
 
     def _forward_and_backward(self, workload: Workload, batch: Batch) -> None:
         with precision.autocast(self._job):
-            loss = full_tensor(
-                workload.loss_of(
-                    self._log.ending_model(call(workload.module, batch.inputs)), batch.targets
-                )
-            )
+            output = call(workload.module, batch.inputs)
+            self._log.end_model()
+            loss = full_tensor(workload.loss_of(output, batch.targets))
+            del output  # as in the job, which keeps only what backward needs
         if self._job.train.mode != "forward":
             self._log.begin("backward")
             loss.backward()
@@ -215,7 +219,7 @@ class _Recorder:
                 return backward(*args, **kwargs)
             if not log.is_step:
                 raise Unmodelled(caveats.OWN_STEP)
-            log.ending_model(None)
+            log.end_model()
             log.begin("backward")
             backward(*args, **kwargs)
             return log.begin("update")
@@ -240,6 +244,8 @@ class _Recorder:
         )
         if self._is_gpu and any(isinstance(each, nn.RNNBase) for each in model.modules()):
             yield caveats.RECURRENT
+        if any(type(each).__name__ == "OptimizedModule" for each in model.modules()):
+            yield caveats.OWN_COMPILATION
         if self._tracer.opaque:
             yield caveats.opaque(sorted(self._tracer.opaque))
         if self._tracer.guessed_values:
