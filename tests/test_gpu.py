@@ -84,6 +84,8 @@ def test_a_triton_kernel_is_named_as_uncounted(job_of):
     pytest.importorskip("triton")
     result = job_of(GPU, *custom("build", file="triton_kernel"), "world_size=1")
     assert warnings_with(result, "the Triton kernel double")
+    (predicted,) = expbench.predict([*custom("build", file="triton_kernel"), "hardware=h100"])
+    assert predicted.status == "unmodelled"
 
 
 def test_a_global_batch_does_not_stay_on_the_gpu(job_of):

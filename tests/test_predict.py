@@ -134,6 +134,11 @@ def test_the_bubble_is_megatrons(predicted, schedule, stages):
     assert bubble / (job.step_ms - bubble) == pytest.approx(3 / (stages * 8), rel=0.03)
 
 
+def test_llama_is_cut_inside_its_layers_when_it_has_too_few(predicted):
+    job = "hardware=h100 parallelism=pp model.args.layers=1 world_size=4,5,8"
+    assert [each.status for each in predicted(job)] == ["ok", "ok", "skipped"]
+
+
 def test_buckets_hide_the_all_reduce_and_one_large_bucket_does_not(predicted):
     job = "model.size=8b model.args.vocab_size=8 hardware=h100 world_size=16 train.precision=bf16"
     small, one = predicted(job, "train.batch_size=4 parallelism.bucket_cap_mb=200,1000000")
@@ -291,6 +296,13 @@ def test_json_has_the_jobs_in_sweep_order_and_nothing_else(command):
     assert jobs[0]["flops_per_step"] == 2 * 2 * 64 * 8 * 8  # the mask kept its values
     assert "aten.index depends on the values" in jobs[2]["error"] and jobs[2]["step_ms"] is None
     assert not Path("outputs").exists()
+
+
+def test_a_huge_model_that_fails_to_build_is_not_built_again_with_weights(command):
+    model = custom("huge_and_broken", file="weightless")
+    status, output, errors = command("predict", *model, "hardware=h100")
+    assert status == 1 and errors.count("Built once.") == 1
+    assert "weightless.py:" in output and "no attribute 'in_feature'" in output
 
 
 def test_days_and_cost_follow_from_the_tokens_and_the_price(command):

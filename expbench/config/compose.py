@@ -255,7 +255,8 @@ def _name(
 ) -> dict[str, str]:
     """Label results with the config option that was chosen, so that a label cannot mislead."""
     if group == "hardware":
-        return {"name": option}
+        is_named = any(parse_override(each)[0] == "hardware.name" for each in overrides)
+        return {} if is_named else {"name": option}
     if group == "cluster" or settings.get("library"):  # there the name says what to run
         return {}
     name, key = settings["name"], f"{group}.name"

@@ -68,6 +68,10 @@ def of_operators(events: Sequence[Event], is_gpu: bool) -> Iterator[str]:
         )
 
 
+def triton(kernel: str) -> str:
+    return f"The work of the Triton kernel {kernel} cannot be read from its call: run the job."
+
+
 def higher_order(operator: str) -> str:
     return f"The work of {operator} depends on the functions that it is given: run the job."
 

@@ -12,7 +12,7 @@ from expbench.meters.memory import CATEGORIES
 from expbench.prediction import caveats
 from expbench.prediction.events import Recording, Unmodelled
 from expbench.prediction.kernels import Kernels
-from expbench.prediction.recording.microbatch import one_microbatch
+from expbench.prediction.recording.microbatch import one_microbatch, with_stages_of
 from expbench.prediction.recording.record import record
 from expbench.prediction.simulator import simulate
 from expbench.results.prediction import BREAKDOWN, Prediction
@@ -29,15 +29,9 @@ class Predictor:
         self._recordings: dict[str, Recording | Conflict | Unmodelled] = {}
 
     def recording(self, job: Job) -> Recording:
-        small = one_microbatch(job)
-        if (key := repr(small)) not in self._recordings:
-            try:
-                self._recordings[key] = record(small)
-            except (Conflict, Unmodelled) as error:
-                self._recordings[key] = error
-        if isinstance(found := self._recordings[key], Exception):
-            raise found
-        return found
+        recording = self._recorded(small := one_microbatch(job))
+        has_enough_pieces = len(recording.pieces) > job.stages
+        return recording if has_enough_pieces else self._recorded(with_stages_of(job, small))
 
     def step_ms(self, job: Job, profile: Profile) -> float:
         return 1000 * simulate(job, profile, self.recording(job))[0].device
@@ -79,6 +73,16 @@ class Predictor:
         _add_fit(prediction, fullest.peak, job, profile)
         _add_throughput(prediction, step_ms / 1000, job, profile, recording)
         return prediction
+
+    def _recorded(self, small: Job) -> Recording:
+        if (key := repr(small)) not in self._recordings:
+            try:
+                self._recordings[key] = record(small)
+            except (Conflict, Unmodelled) as error:
+                self._recordings[key] = error
+        if isinstance(found := self._recordings[key], Exception):
+            raise found
+        return found
 
 
 def _add_fit(prediction: Prediction, peak: int, job: Job, profile: Profile) -> None:

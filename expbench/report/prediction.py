@@ -119,7 +119,7 @@ def _details(job: Prediction) -> Iterator[str]:
     yield "Peak: " + ", ".join(f"{_words(name)} {size(count)}" for name, count in held.items())
     yield f"It {'fits' if job.fits else 'does NOT fit'}: {_memory(job)}"
     if job.days:
-        cost = f", and cost {figure(job.cost)}" if job.cost else ""
+        cost = f", and costs {figure(job.cost)}" if job.cost else ""
         yield f"Training takes {figure(job.days)} days, {figure(job.gpu_hours)} GPU hours{cost}."
 
 

@@ -34,6 +34,13 @@ def stack(batch_size, kind):
     return Stack(kind), torch.randn(batch_size, 32, requires_grad=True)
 
 
+def huge_and_broken(batch_size):
+    with torch.device("meta"):
+        model = nn.Linear(2**20, 2**20)
+    print("Built once.")
+    return model, torch.randn(batch_size, model.in_feature)
+
+
 class Selecting(nn.Linear):
     def forward(self, x, mask):
         print("A model may print.")

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from expbench.config.keys import updated
 from expbench.config.schema import Compiler, Job, Parallelism, Train
 from expbench.parallel.dtypes import mixed_dtypes
 
@@ -32,6 +33,12 @@ def one_microbatch(job: Job) -> Job:
     return Job(
         model, parallelism, Compiler(**compiler), train=train, world_size=ranks, device=job.device
     )
+
+
+def with_stages_of(job: Job, small: Job) -> Job:
+    """For a builder that chooses smaller blocks when it has to fill many stages."""
+    stages = {"parallelism.pp": job.dims.pp, "world_size": small.processes * job.dims.pp}
+    return updated(small, stages | {"parallelism.stages_per_rank": job.stages // job.dims.pp})
 
 
 def _chosen(settings: object, names: str) -> dict[str, Any]:

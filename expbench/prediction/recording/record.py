@@ -16,8 +16,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import loss_parallel
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
 
-from expbench.compat.dispatch import is_in_backward
+from expbench.compat.dispatch import is_in_backward, watching_triton
 from expbench.compat.huggingface import masks_without_values
 from expbench.compat.weightless import fake_process_group
 from expbench.config.errors import ConfigError
@@ -50,6 +52,8 @@ from expbench.prediction.recording.pieces import PieceLog, trained_layers
 from expbench.prediction.recording.repeats import Repeats
 from expbench.prediction.recording.tracer import Tracer
 from expbench.prediction.recording.weights import FakeWeights
+
+_MAX_REAL_BYTES = 2**30  # of a model that cannot be built without its weights
 
 
 def record(job: Job) -> Recording:
@@ -182,6 +186,7 @@ class _Recorder:
             parallelizer = replace(parallelizer, mesh=replace(self._mesh, context=None))
         contexts = [
             masks_without_values(),
+            watching_triton(_refuse_triton),
             gpu_kernels(job.train.attention) if self._is_gpu else precision.attention_backend(job),
             parallelizer.attention()(),
         ]
@@ -253,15 +258,24 @@ class _Recorder:
 
 
 def _build(job: Job) -> Workload:
+    sizes: list[int] = []
+
+    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        sizes.append(0 if is_lazy(parameter) else parameter.nbytes)
+
     try:
-        with parameters_on_meta():
+        with parameters_on_meta(), register_module_parameter_registration_hook(count):
             return build_workload(job)
     except (ConfigError, WorkloadError):
         raise
     except Exception:  # it may need real weights, as a lazy module does
-        if not job.model.is_custom:
+        if not job.model.is_custom or sum(sizes) > _MAX_REAL_BYTES:
             raise
         return build_workload(job)
+
+
+def _refuse_triton(name: str) -> None:
+    raise Unmodelled(caveats.triton(name))
 
 
 def _axes(mesh: Mesh) -> dict[tuple[int, ...], str]:
