@@ -114,6 +114,7 @@ def test_logs_give_a_built_in_profile_its_network_without_a_launch(command, reso
     assert network.seconds("all_gather", Group(16, 2), 2**30) == pytest.approx(0.1, rel=0.01)
     assert profile("hardware=b200").tflops == H100.tflops
     assert profile("hardware.tflops.bf16=5").tflops == H100.tflops | {"bf16": 5}
+    assert profile("hardware=b200", "hardware.tflops.bf16=5").tflops == H100.tflops | {"bf16": 5}
     assert not profile("hardware.inter_node_gbit_s=100").curves
 
 

@@ -263,6 +263,7 @@ def test_blocks_that_only_look_alike_are_each_recorded(predicted, kind, rows):
         ("own_steps", "muon", "ok", ""),
         ("ordinary", "lazy", "ok", ""),
         ("counted", "flex", "unmodelled", "flex_attention depends on the functions"),
+        ("weightless", "with_a_teacher_outside", "unmodelled", "neither the module nor the loss"),
         ("ordinary", "sparse", "unmodelled", "sparse tensor"),
         ("own_steps", "gan", "unmodelled", "backward exactly once"),
     ],

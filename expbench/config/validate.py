@@ -209,7 +209,8 @@ def _checked_hardware(values: dict[str, Any], overridden: Collection[str]) -> di
         values = {"name": file.stem} | read | own | {"file": str(file)}
         for name in own.keys() & read.keys():
             if isinstance(own[name], dict) and isinstance(read[name], dict):
-                values[name] = read[name] | own[name]
+                given = {x: own[name][x] for x in own[name] if f"hardware.{name}.{x}" in overridden}
+                values[name] = read[name] | (given or own[name])
     if not values:
         return values
     curves = hardware_profile(values).curves

@@ -29,6 +29,10 @@ NO_RING = (
     "parallelism.cp needs a model that calls scaled_dot_product_attention, with a call that a "
     "fused kernel can take."
 )
+OUTSIDE_WEIGHTS = (
+    "The step uses weights that belong to neither the module nor the loss: make their module a "
+    "child of one of those."
+)
 OWN_COMPILATION = (
     "The model's own torch.compile is taken to run eager operators: use compiler=inductor instead."
 )

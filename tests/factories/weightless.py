@@ -41,6 +41,12 @@ def huge_and_broken(batch_size):
     return model, torch.randn(batch_size, model.in_feature)
 
 
+def with_a_teacher_outside(batch_size):
+    model, teacher = nn.Linear(8, 8), nn.Linear(8, 8)
+    model.register_forward_hook(lambda _, inputs, output: output - teacher(*inputs))
+    return model, torch.randn(batch_size, 8)
+
+
 class Selecting(nn.Linear):
     def forward(self, x, mask):
         print("A model may print.")

@@ -94,6 +94,8 @@ class Tracer(TorchDispatchMode):
                 return func.decompose(*args, **kwargs)
         inputs = _tensors((args, kwargs))
         if any(each.is_meta for each in inputs) or kwargs.get("device") == torch.device("meta"):
+            if len({each.is_meta for each in inputs if each.ndim}) > 1:
+                raise Unmodelled(caveats.OUTSIDE_WEIGHTS)
             return func(*args, **kwargs)
         known = set(map(self.number_of, inputs))
         group = group_of_collective(func, args)
@@ -105,8 +107,10 @@ class Tracer(TorchDispatchMode):
         self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], group: Any | None
     ) -> Any:
         name = func.overloadpacket.__name__
-        if func.is_view or name in ("wait_tensor", "_wrap_tensor_autograd"):
-            return func(*args, **kwargs) if func.is_view else args[0]
+        if func.is_view:
+            return func(*args, **kwargs)
+        if name in ("wait_tensor", "_wrap_tensor_autograd"):
+            return args[0]
         has_values = all(map(self.knows, inputs))
         if has_values and group and name == "all_to_all_single" and not args[0].is_floating_point():
             return torch.cat([args[0].chunk(group.size())[0]] * group.size())  # the peers are alike
