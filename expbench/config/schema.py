@@ -66,6 +66,11 @@ class Model:
         return not self.is_custom and self.library is None
 
     @property
+    def is_ours(self) -> bool:
+        """Built in, and not by a builder of the user's own."""
+        return self.is_built_in and self.builder.startswith("expbench.")
+
+    @property
     def label(self) -> str:
         if self.name == "custom" and self.factory:
             return self.factory.rpartition("/")[2]

@@ -147,7 +147,7 @@ class Parallelizer:
 
     def _with_call_order(self, model: ParallelModel) -> ParallelModel:
         job, units = self.job, self.strategy.gathering_modules(model.module)
-        is_static = job.model.is_built_in and job.model.builder.startswith("expbench.")
+        is_static = job.model.is_ours
         if is_static or not units or self.mesh.shard.size() == 1:
             return model
         sees_all = job.parallelism.data == "fsdp" and not job.compiler.backend

@@ -65,12 +65,11 @@ class CalibrateCommand(Command):
         """Also returns, for each training job that it was fitted to, predicted over measured."""
         calibration = import_module("expbench.prediction.calibration")  # it imports torch
         kernels, *others = self.results()
+        directory, ranks = self._jobs[0].directory, kernels.job.processes
         records = [
             record
-            for launch in range(int(kernels.job.repeats))
-            for record in self._jobs[0].directory.read_records(
-                launch, kernels.job.processes, KernelRecord
-            )
+            for launch in range(directory.launches_saved(ranks))
+            for record in directory.read_records(launch, ranks, KernelRecord)
         ]
         profile = calibration.with_kernels(self._described(kernels, name), records)
         profile = replace(profile, curves=[x for result in others for x in _curves(result)])
@@ -148,10 +147,10 @@ def as_settings(profile: Profile) -> dict[str, Any]:
     """Every key that has a value, so that the file means the same when defaults are fitted anew."""
 
     def rounded(value: Any) -> Any:
-        if isinstance(value, dict | list):
-            items = value.values() if isinstance(value, dict) else value
-            values = list(map(rounded, items))
-            return dict(zip(value, values, strict=True)) if isinstance(value, dict) else values
+        if isinstance(value, dict):
+            return {name: rounded(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return list(map(rounded, value))
         return float(f"{value:.4g}") if isinstance(value, float) else value
 
     settings = {each.name: getattr(profile, each.name) for each in fields(profile)}

@@ -4,7 +4,6 @@ import os
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -68,8 +67,8 @@ def composed_jobs(composer: Composer, overrides: Sequence[str]) -> list[Composed
 def forecast(jobs: Sequence[Composed]) -> Forecast:
     planned = list(map(_plan, jobs))
     _raise_if_all_skipped([blank for *_, blank in planned])
-    read_anchors = cache(_read_anchors)
-    anchors = {x.predict.anchor: read_anchors(x.predict.anchor) for x, *_ in planned}
+    folders = dict.fromkeys(job.predict.anchor for job, *_ in planned)
+    anchors = {folder: _read_anchors(folder) for folder in folders}
     predictor, predictions = new_predictor(), []
     for job, profile, blank in planned:
         if blank.status == "ok":

@@ -138,8 +138,7 @@ class _Recorder:
     def _first_microbatch(self, workload: Workload) -> tuple[Batch, Workload]:
         job, mesh = self._job, self._mesh
         # Our own batch functions also work under the tracer, where a large batch takes no memory.
-        is_ours = job.model.is_built_in and job.model.builder.startswith("expbench.")
-        with self._tracer if is_ours else nullcontext():
+        with self._tracer if job.model.is_ours else nullcontext():
             batches = build_batches(workload, job, 0, mesh.device, mixed_dtypes(job.parallelism)[0])
         if workload.dataset is not None:
             self._caveats.append(caveats.DATASET)

@@ -85,7 +85,7 @@ def _context_parallel(job: Job) -> Iterator[str]:
 
 def _experts(job: Job) -> Iterator[str]:
     model, dims, args = job.model, job.dims, job.model.args
-    if not (model.is_built_in and model.builder.startswith("expbench.")):
+    if not model.is_ours:
         return
     if "experts" not in args:
         if dims.ep > 1:
