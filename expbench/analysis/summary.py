@@ -196,7 +196,7 @@ def _compile(launches: Sequence[TrainLaunch]) -> Compile:
     cached = [each for each in launches[1:] if all(record.had_cache for record in each.compile)]
     warm = [seconds for each in cached if (seconds := each.series.compile_s) is not None]
     return Compile(
-        cold_s=launches[0].series.compile_s,
+        cold_s=None if cold[0].shared_cache else launches[0].series.compile_s,
         warm_s=median(warm) if warm else None,
         graphs=max(record.graphs for record in cold),
         graph_breaks=max(record.graph_breaks for record in cold),

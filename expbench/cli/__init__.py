@@ -25,8 +25,9 @@ _SUBCOMMANDS = {
     "ab": "ab",
     "predict": "predict",
     "calibrate": "calibrate",
+    "tune": "tune",
 }
-_TAKE_OVERRIDES = {"doctor", "ab", "predict", "calibrate"}
+_TAKE_OVERRIDES = {"doctor", "ab", "predict", "calibrate", "tune"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -7,13 +7,17 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from expbench.cli.exits import INTERRUPTED, OK, exit_status
+from expbench.analysis.tuning import Tuning
+from expbench.cli.exits import INTERRUPTED, OK, exit_status, tuning_status
 from expbench.report.files import write_report
 from expbench.report.progress import Progress
 from expbench.report.table import print_results, print_status
+from expbench.report.terminal import printable
+from expbench.report.tuning import print_tuning
 from expbench.report.wandb import require_wandb, send_to_wandb
 from expbench.results.collection import read_folder
 from expbench.results.schema import FINISHED
+from expbench.results.tuning import TuningState, is_tuning
 from expbench.results.units import counted
 from expbench.sweep import manage
 
@@ -22,12 +26,18 @@ def status(argv: Sequence[str]) -> int:
     folder = _folder("status", "Show how far each job has got.", argv)
     state = manage.inspect_folder(folder)
     results = [planned.result() for planned in state.jobs]
-    print_status(results, state.in_slurm)
     counts = Counter(result.status for result in results)
-    print(", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
+    is_finished = not counts.keys() - FINISHED
+    if results:
+        print_status(results, state.in_slurm)
+        print(", ".join(f"{count} {status}" for status, count in counts.items()) + ".")
+    if is_tuning(folder):
+        search = TuningState.read(folder)
+        is_finished = search.is_finished
+        print(printable(search.standing) or "Nothing has been launched.")
     if state.has_driver:
         print("A driver is working on them.")
-    elif not state.in_slurm and counts.keys() - FINISHED:
+    elif not state.in_slurm and not is_finished:
         print(f"Nothing is running. To finish: expbench resume {shlex.quote(str(folder))}")
     return OK
 
@@ -39,11 +49,15 @@ def report(argv: Sequence[str]) -> int:
     if args.wandb:
         require_wandb()
     manage.sync_with_slurm(args.folder)
-    results, problems = read_folder(args.folder)
+    tuning = Tuning.read(args.folder) if is_tuning(args.folder) else None
+    results, problems = ([*tuning.results.values()], []) if tuning else read_folder(args.folder)
     try:
         write_report(results, args.folder, problems)
     finally:  # print the results even if the folder is read-only
-        print_results(results, args.folder)
+        if tuning:
+            print_tuning(tuning, args.folder)
+        else:
+            print_results(results, args.folder)
         for problem in problems:
             print(f"warning: {problem}", file=sys.stderr)
     if args.wandb:
@@ -57,7 +71,7 @@ def resume(argv: Sequence[str]) -> int:
         "overrides",
         nargs="*",
         default=[],
-        help="repeats=, margin_pct= or budget_s=, to give finished jobs more launches",
+        help="repeats=, margin_pct= or budget_s=, to add launches to finished jobs or a search",
     )
     args = parser.parse_args(argv)
     folder, outcome, progress = args.folder, OK, Progress()
@@ -65,7 +79,12 @@ def resume(argv: Sequence[str]) -> int:
         manage.resume(folder, progress, args.overrides)
     except KeyboardInterrupt:
         outcome = INTERRUPTED
-    results = [planned.result() for planned in manage.inspect_folder(folder).jobs]
+    state = manage.inspect_folder(folder)
+    if is_tuning(state.root.path):
+        tuning = Tuning.read(state.root.path)
+        print_tuning(tuning, state.root.path)
+        return outcome or tuning_status(tuning)
+    results = [planned.result() for planned in state.jobs]
     print_results(results, folder, explained=progress.explained)
     return outcome or exit_status(results)
 

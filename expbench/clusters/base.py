@@ -52,6 +52,10 @@ class Cluster(ABC):
         """If another process is the job's driver, serves it until the job ends and returns True."""
         return False
 
+    def preload(self, job: Job, rank_module: str) -> None:
+        """Has the runners import torch while the caller does other work. Call `check` first."""
+        self._supervisor(job, LaunchObserver()).preload(rank_module)
+
     def launch(self, job: Job, request: LaunchRequest, observer: LaunchObserver) -> Turns:
         """One launch, which runs while the generator is advanced. Closing it kills its ranks."""
         key = self._free_pool(job)

@@ -4,7 +4,10 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -22,8 +25,44 @@ def python_module(python: str | None, module: str) -> list[str]:
 
 def ask_torch(job: Job, question: str, *arguments: str) -> Any:
     """For a question whose answer cannot change, so that it is asked only once."""
-    python = job.cluster.python if job.cluster.name == "local" else None
-    return _cached_probe(tuple(sorted(job.env.items())), question, arguments, python)
+    return _cached_probe(tuple(sorted(job.env.items())), question, arguments, _python(job))
+
+
+def _python(job: Job) -> str | None:
+    return job.cluster.python if job.cluster.name == "local" else None
+
+
+class OpenProbe:
+    """One subprocess for many questions about a job's model. It imports torch as it is made."""
+
+    def __init__(self, job: Job, module: str, deadline: float) -> None:
+        self._process = subprocess.Popen(
+            python_module(_python(job), module),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | job.env,
+            start_new_session=True,
+        )
+        left_s = min(deadline - time.monotonic(), threading.TIMEOUT_MAX)
+        self._timer = threading.Timer(left_s, self._process.kill)
+        self._timer.start()
+        self.ask = cache(self._ask)
+
+    def close(self) -> None:
+        self._timer.cancel()
+        self._process.kill()
+        self._process.communicate()
+
+    def _ask(self, question: str, *arguments: str) -> Any:
+        """None if it has no answer: torch is missing, the model fails, or the time is up."""
+        requests, answers = self._process.stdin, self._process.stdout
+        assert requests and answers
+        with suppress(OSError, ValueError):
+            requests.write(json.dumps([question, *arguments]).encode() + b"\n")
+            requests.flush()
+            return json.loads(answers.readline())
+        return None
 
 
 def run_probe(

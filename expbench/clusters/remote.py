@@ -45,6 +45,9 @@ class RemoteCluster(Cluster):
                 except NodeLost as error:
                     raise ConfigError(f"{error}\n  {self._advice(job)}") from None
 
+    def preload(self, job: Job, rank_module: str) -> None:
+        super().preload(self._with_project(job), rank_module)
+
     def launch(self, job: Job, request: LaunchRequest, observer: LaunchObserver) -> Turns:
         return super().launch(self._with_project(job), request, observer)
 

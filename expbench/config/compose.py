@@ -271,7 +271,7 @@ def _name(
 def _store_schema(is_stock: bool) -> None:
     """Gives Hydra a writable schema: a frozen dataclass would make every key read-only."""
     schema = OmegaConf.structured(default_job(is_stock))
-    sections = (*GROUPS, "train", "data", "script", "collectives", "wandb", "predict")
+    sections = (*GROUPS, "train", "data", "script", "collectives", "wandb", "predict", "tune")
     for node in (schema, *(schema[name] for name in sections)):
         OmegaConf.set_readonly(node, None)
     # The model is open for the arguments of a `_target_`. config.validate refuses any others.

@@ -17,16 +17,16 @@ class Limit(Protocol):
 class Whole:
     low: int
     high: int = 2**31 - 1
-    auto: bool = False
+    word: str | None = None  # is allowed too, as `auto` is
 
     def check(self, key: str, value: Any) -> Any:
-        if self.auto and str(value).lower() == "auto":
-            return "auto"
+        if self.word and str(value).lower() == self.word:
+            return self.word
         if isinstance(value, str) and value.isdecimal():  # as from ${oc.env:...}
             value = int(value)
         if type(value) is not int or value < self.low:
-            or_auto = ", or auto" if self.auto else ""
-            raise ConfigError(f"{key}={value}: use a whole number of {self.low} or more{or_auto}.")
+            or_word = f", or {self.word}" if self.word else ""
+            raise ConfigError(f"{key}={value}: use a whole number of {self.low} or more{or_word}.")
         if value > self.high:
             raise ConfigError(f"{key}={value}: use {self.high:,} at most.")
         return value

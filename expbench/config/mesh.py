@@ -75,7 +75,7 @@ def _ranks_for(sizes: dict[str, int]) -> int:
 def with_batch(job: Job) -> Job:
     train, replicas = job.train, job.dims.batch
     shape = job.model.preset.cpu if job.device == "cpu" else job.model.preset.accelerator
-    batch_size = train.batch_size
+    batch_size = _smallest_batch(job) if isinstance(train.batch_size, str) else train.batch_size
 
     if total := train.global_batch_size:
         if batch_size and batch_size * replicas != total:
@@ -108,6 +108,18 @@ def with_batch(job: Job) -> Job:
             "train.seq_len": train.seq_len or shape.seq_len,
         },
     )
+
+
+def _smallest_batch(job: Job) -> int:
+    """For train.batch_size=max. The microbatches keep their number, and grow with the batch."""
+    if job.train.global_batch_size:
+        raise Conflict(
+            "train.batch_size=max decides train.global_batch_size: set only one of them."
+        )
+    if job.cluster.name == "external":
+        raise Conflict("train.batch_size=max takes several launches: use another cluster.")
+    ranks = job.dims.pp
+    return job.train.microbatches or (_MICROBATCHES_PER_RANK * ranks if ranks > 1 else 1)
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -18,7 +18,7 @@ MAX_LAUNCHES = 1000
 
 Count = Annotated[int, Whole(1)]
 OptionalCount = Annotated[int | None, Whole(1)]
-CountOrAuto = Annotated[int | str, Whole(1, 2**20, auto=True)]
+CountOrAuto = Annotated[int | str, Whole(1, 2**20, word="auto")]
 Seconds = Annotated[float, Real()]
 OptionalLine = Annotated[str | None, Line()]
 Lines = Annotated[Any, ListOf(Line())]  # Any, so that Hydra also accepts a single item
@@ -275,7 +275,7 @@ PRECISIONS = ("fp32", "bf16", "fp16", "pure_bf16", "pure_fp16", "float8")
 
 @dataclass(frozen=True)
 class Train:
-    batch_size: OptionalCount = None
+    batch_size: Annotated[int | str | None, Whole(1, word="max")] = None
     global_batch_size: OptionalCount = None
     seq_len: OptionalCount = None
     microbatches: OptionalCount = None
@@ -341,6 +341,11 @@ class Predict:
 
 
 @dataclass(frozen=True)
+class Tune:
+    memory_gib: Annotated[float | None, Real()] = None  # a limit on memory.peak_bytes
+
+
+@dataclass(frozen=True)
 class Job:
     model: Model = field(default_factory=Model)
     parallelism: Parallelism = field(default_factory=Parallelism)
@@ -355,7 +360,7 @@ class Job:
     wandb: Wandb = field(default_factory=Wandb)
     world_size: CountOrAuto = "auto"
     device: Annotated[str, OneOf("auto", "cpu", "cuda", "xpu")] = "auto"
-    repeats: Annotated[int | str, Whole(1, MAX_LAUNCHES, auto=True)] = 3
+    repeats: Annotated[int | str, Whole(1, MAX_LAUNCHES, word="auto")] = 3
     margin_pct: Annotated[float, Real(zero=True, high=100)] = 5.0
     budget_s: Annotated[float | None, Real()] = None
     stock: bool = False
@@ -365,10 +370,16 @@ class Job:
     env: dict[str, Any] = field(default_factory=dict)
     hardware: dict[str, Any] = field(default_factory=dict)  # keys of config.hardware.Profile
     predict: Predict = field(default_factory=Predict)
+    tune: Tune = field(default_factory=Tune)
 
     @property
     def is_adaptive(self) -> bool:
         return self.repeats == "auto"
+
+    @property
+    def wants_largest_batch(self) -> bool:
+        """Resolving a job gives it the smallest batch instead, from which the search starts."""
+        return self.train.batch_size == "max"
 
     @property
     def is_script(self) -> bool:
@@ -420,6 +431,10 @@ class Job:
     @property
     def batch_size(self) -> int:
         return _resolved(self.train.batch_size)
+
+    @property
+    def microbatch_size(self) -> int:
+        return self.batch_size // self.microbatches
 
     @property
     def global_batch_size(self) -> int:

@@ -57,6 +57,11 @@ def predicted_not_to_fit(job: str, needed: str, capacity: str, hardware: str) ->
 
 
 @_kind
+def batch_not_limited_by_memory(size: int, reason: str) -> str:
+    return f"train.batch_size=max stopped at {size:,} with memory to spare: {reason}."
+
+
+@_kind
 def shared_gpus() -> str:
     return (
         "With cluster.share_gpus=true, ranks may take turns on a GPU and communicate over gloo. "

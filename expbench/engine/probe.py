@@ -86,10 +86,24 @@ def broadcast(message: str, host: str, port: str, rank: str, ranks: str, timeout
 
 def serve(questions: Mapping[str, Callable[..., Any]]) -> None:
     die_with_parent(signal.SIGKILL)
+    if len(sys.argv) == 1:
+        return _serve_many(questions)
     arguments = json.load(sys.stdin)
     with redirect_stdout(sys.stderr):
         answer = questions[sys.argv[1]](*arguments)
     print(json.dumps(answer))
+    return None
+
+
+def _serve_many(questions: Mapping[str, Callable[..., Any]]) -> None:
+    """Each line is a list of a question and its arguments. One that fails is answered with null."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # a user's model may print
+    for question, *arguments in map(json.loads, sys.stdin):
+        answer = None
+        with suppress(Exception):
+            answer = questions[question](*arguments)
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

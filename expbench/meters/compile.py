@@ -22,6 +22,7 @@ class CompileMeter(Meter[Step]):
                 recompiles=compiler.recompiles(),
                 in_timed_steps=compiler.frames_compiled() - self._frames_in_warm_up,
                 had_cache=self.context.has_compile_cache,
+                shared_cache=self.context.request.shares_compile_cache,
             )
         # These apply to a model that calls torch.compile itself, too.
         if compiler.gave_up_recompiling():

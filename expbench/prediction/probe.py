@@ -1,32 +1,63 @@
-"""Predicts memory for a driver, which never imports torch: see sweep.memory_check."""
+"""Predicts for a driver, which never imports torch: see sweep.memory_check and sweep.candidates."""
 
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 import torch
+from torch import nn
+from torch.utils.data import IterableDataset
 
 from expbench.config.hardware import Profile
 from expbench.config.keys import updated
 from expbench.config.schema import Job
-from expbench.engine.probe import serve
+from expbench.engine.build import build_workload
+from expbench.engine.probe import model, serve
+from expbench.models.blocks import block_names
+from expbench.models.experts import expert_count, expert_modules
+from expbench.models.huggingface import parameters_on_meta
 from expbench.prediction.predictor import Predictor
-from expbench.results.prediction import Prediction
+from expbench.results.prediction import Prediction, Traits
+
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
+_predictor = Predictor()
+
+
+def predict(question: str) -> Any:
+    """The question is a resolved job and a profile. One with no memory stands for GPU 0."""
+    job, profile = msgspec.json.decode(question, type=tuple[Job, Profile])
+    job = updated(job, {"cluster.threads_per_rank": job.cluster.threads_per_rank or 1})
+    if not profile.memory_gib:
+        profile = replace(profile, memory_gib=gpu(job.device)[1] / 2**30)
+    blank = Prediction(overrides={}, status="ok", hardware=profile.name)
+    return msgspec.to_builtins(_predictor.predict(job, profile, blank))
 
 
 def memory(*questions: str) -> list[Any]:
-    """Each question is a resolved job and a profile. One with no memory stands for GPU 0."""
-    predictor, answers = Predictor(), []
-    for question in questions:
-        job, profile = msgspec.json.decode(question, type=tuple[Job, Profile])
-        job = updated(job, {"cluster.threads_per_rank": profile.threads})
-        if not profile.memory_gib:
-            total = torch.get_device_module(job.device).get_device_properties(0).total_memory
-            profile = replace(profile, memory_gib=total / 2**30)
-        blank = Prediction(overrides={}, status="ok", hardware=profile.name)
-        answers.append(msgspec.to_builtins(predictor.predict(job, profile, blank)))
-    return answers
+    return list(map(predict, questions))
+
+
+def gpu(device: str) -> tuple[str, int]:
+    properties = torch.get_device_module(device).get_device_properties(0)
+    return properties.name, properties.total_memory
+
+
+def traits(encoded_job: str) -> Any:
+    job = msgspec.json.decode(encoded_job, type=Job)
+    with parameters_on_meta():
+        workload = build_workload(updated(job, {"device": "cpu", "model.pretrained": False}))
+    module, dataset = workload.module, workload.dataset
+    found = Traits(
+        blocks=len(block_names(workload)),
+        experts=min(map(expert_count, expert_modules(module).values()), default=0),
+        gradient_bytes=sum(each.nbytes for each in module.parameters() if each.requires_grad),
+        reads_tokens=workload.tokens_per_sample is not None,
+        has_batch_norm=any(isinstance(x, _BATCH_NORMS) and x.training for x in module.modules()),
+        has_indexed_dataset=dataset is not None and not isinstance(dataset, IterableDataset),
+        has_own_step=workload.step is not None,
+    )
+    return msgspec.to_builtins(found)
 
 
 if __name__ == "__main__":
-    serve({"memory": memory})
+    serve({question.__name__: question for question in (predict, memory, gpu, traits, model)})

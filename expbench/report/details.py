@@ -69,9 +69,10 @@ def detail_lines(result: Result) -> Iterator[str]:
     if result.verification:
         yield f"Verification: {describe_verification(result)}"
     if compiled.graphs is not None:
-        warm = f", warm {figure(compiled.warm_s)} s" if compiled.warm_s is not None else ""
+        times = {"cold": compiled.cold_s, "warm": compiled.warm_s}
+        taken = ", ".join(f"{name} {figure(s)} s" for name, s in times.items() if s is not None)
         yield (
-            f"Compile: cold {figure(compiled.cold_s)} s{warm}; "
+            f"Compile: {taken or 'with a shared cache'}; "
             f"{counted(compiled.graphs, 'graph')}, "
             f"{counted(compiled.graph_breaks or 0, 'graph break')}, "
             f"{counted(compiled.recompiles or 0, 'recompile')}"

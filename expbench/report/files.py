@@ -17,16 +17,18 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 
 def write_report(results: Sequence[Result], folder: Path, problems: Sequence[str] = ()) -> None:
+    files = {"summary.csv": _summary(results)} if results else {}  # `tune` may only predict
+    for name, text in (files | {"report.html": render_page(results, folder, problems)}).items():
+        write_atomically(folder / name, text.encode(errors="replace"))
+
+
+def _summary(results: Sequence[Result]) -> str:
     rows = list(map(flat_row, ranked(results)))
     table = io.StringIO()
     writer = csv.writer(table)
     writer.writerow(rows[0])
     writer.writerows(map(_cell, row.values()) for row in rows)
-    for name, text in (
-        ("summary.csv", table.getvalue()),
-        ("report.html", render_page(results, folder, problems)),
-    ):
-        write_atomically(folder / name, text.encode(errors="replace"))
+    return table.getvalue()
 
 
 def _cell(value: Any) -> Any:

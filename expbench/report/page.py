@@ -8,17 +8,21 @@ from urllib.parse import quote
 
 from expbench.analysis.history import histories
 from expbench.analysis.ranking import ranked
+from expbench.analysis.tuning import Tuning
 from expbench.report import charts, details
 from expbench.report.answer import answers, different_work, history_lines
 from expbench.report.diagnosis import diagnosis_tables, finding_lines, summary_lines
 from expbench.report.html import render
 from expbench.report.placement import placement_notes
 from expbench.report.terminal import Table
+from expbench.report.tuning import cautions, conclusions, leaders, ruled_out
+from expbench.report.tuning_chart import speed_against_memory
 from expbench.report.wording import describe_job
 from expbench.results.collection import label, setting, varying_keys
 from expbench.results.directory import natural_order
 from expbench.results.metrics import table_columns
 from expbench.results.schema import Result
+from expbench.results.tuning import is_tuning
 
 _LINKED = ("result.json", "trace_merged.json.gz", "graph.*", "traces/*", "logs/*", "slurm/*.log")
 _TRACE_TABLES = ("top_modules", "roofline")
@@ -26,7 +30,8 @@ _CHARTED_RANKINGS = 12
 
 
 def render_page(results: Sequence[Result], folder: Path, problems: Sequence[str]) -> str:
-    found = answers(results)
+    tuning = _tuning(Tuning.read(folder)) if is_tuning(folder) else None
+    found = [] if tuning else answers(results)  # that ranking would take a lucky trial for the best
     extra_times = {name: line for x in found for name, line in x.extra_times.items()}
     keys, columns = varying_keys(results), table_columns(results)
     is_single_job = (folder / "result.json").exists()
@@ -35,6 +40,7 @@ def render_page(results: Sequence[Result], folder: Path, problems: Sequence[str]
         title=folder.resolve().name,
         counts=Counter(result.status for result in results),
         problems=[*problems, *placement_notes(results)],
+        tuning=tuning,
         answers=found,
         conclusions=[*different_work(results), *history_lines(results)],
         galleries=[
@@ -53,6 +59,15 @@ def render_page(results: Sequence[Result], folder: Path, problems: Sequence[str]
             for result in ranked(results)
         ],
     )
+
+
+def _tuning(tuning: Tuning) -> dict[str, Any]:
+    return {
+        "lines": list(conclusions(tuning)),
+        "notes": [*ruled_out(tuning), *cautions(tuning)],
+        "charts": speed_against_memory(tuning),
+        "table": leaders(tuning, rows=None),
+    }
 
 
 def _job(

@@ -71,7 +71,7 @@ def conclusions(jobs: Sequence[Prediction]) -> Iterator[str]:
         # Two models' samples are not the same work, and two GPUs do not have the same price.
         for model, hardware in dict.fromkeys((x.model, x.hardware) for x in fitting.values()):
             alike = [n for n, x in fitting.items() if (x.model, x.hardware) == (model, hardware)]
-            best = max(alike, key=lambda n: jobs[n].tokens_per_s or jobs[n].samples_per_s or 0)
+            best = max(alike, key=lambda n: jobs[n].speed)
             yield f"Fastest of those that fit, for {model} on {hardware}: {_name(best, jobs)}."
             if priced := [number for number in alike if jobs[number].cost]:
                 yield f"  Cheapest: {_name(min(priced, key=lambda n: jobs[n].cost or 0), jobs)}."

@@ -46,9 +46,10 @@ class Progress:
         self.explained: set[str] = set()  # the jobs whose error has been printed
         self._jobs: list[Result] = []
         self._keys: list[str] = []
+        self._own_keys: Sequence[str] | None = None
         self._done = 0
         self._total: int | None = 0  # None with repeats=auto
-        self._label = self._latest_step = self._interval = ""
+        self._label = self._latest_step = self._standing = ""
         self._log: _LogTail | None = None  # rank 0's log, while it is being shown
         self._bar = Bar(BarColumn(), MofNCompleteColumn(), "launches", TimeElapsedColumn())
         self._task = self._bar.add_task("", total=None)
@@ -78,6 +79,10 @@ class Progress:
             self.say(f"  and {len(jobs) - _MAX_JOBS_ANNOUNCED:,} more")
         for warning in dict.fromkeys(warning for job in jobs for warning in job.warnings):
             self.say(f"warning: {warning}")
+
+    def name_jobs_by(self, keys: Sequence[str]) -> None:
+        """For jobs that are not announced. Each is named by those keys that it overrides."""
+        self._own_keys = keys
 
     @contextmanager
     def running(self, launches: int | None) -> Iterator[None]:
@@ -144,9 +149,13 @@ class Progress:
         if first is not last:
             subject = f"job {last.name} takes {widest.value - 1:+.1%} time against job {first.name}"
         more = f"; {len(questions) - 1} more unsettled" if len(questions) > 1 else ""
-        self._interval = f"After {spent_s:.0f} s, {subject}: {interval}{more}"
+        self.standing(f"After {spent_s:.0f} s, {subject}: {interval}{more}")
+
+    def standing(self, text: str) -> None:
+        """Show the answer so far, which stays under the bar."""
+        self._standing = text
         if not self._live:
-            self.say(self._interval)
+            self.say(text)
 
     def news(self, jobs: Sequence[Result], text: str) -> None:
         """Print a status update about jobs that another driver runs."""
@@ -164,20 +173,25 @@ class Progress:
         self.say(f"{prefix}: {describe_error(result, directory)}", is_error=True)
 
     def _name(self, result: Result) -> str:
-        if len(self._jobs) == 1:
+        if self._is_alone:
             return "job"
-        settings = label(result, self._keys)
+        own = [key for key in result.overrides if key in (self._own_keys or ())]
+        settings = label(result, own or self._keys)
         return f"job {result.name} ({settings})" if settings else f"job {result.name}"
 
     def _launch_label(self, result: Result, launch: Launch) -> str:
         total = "" if result.job.is_adaptive else f"/{result.job.repeats}"
         which = "verification" if launch == "verify" else f"launch {launch + 1}{total}"
-        return f"{self._name(result)}, {which}" if len(self._jobs) > 1 else which
+        return which if self._is_alone else f"{self._name(result)}, {which}"
+
+    @property
+    def _is_alone(self) -> bool:
+        return len(self._jobs) <= 1 and self._own_keys is None
 
     def _draw(self) -> None:
         if self._live:
             self._bar.update(self._task, completed=self._done, total=self._total)
-            lines = [self._label, self._latest_step, *filter(None, [self._interval])]
+            lines = [self._label, self._latest_step, *filter(None, [self._standing])]
             view = Group(self._bar.get_renderable(), *map(Text, lines))
             self._live.update(view, refresh=True)
 

@@ -55,6 +55,11 @@ class RunDirectory:
         return self.path / "samples" / "environment.json"
 
     @property
+    def batch_search(self) -> Path:
+        """It has a run directory for each size that train.batch_size=max has tried."""
+        return self.path / "samples" / "batch_search"
+
+    @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 

@@ -36,3 +36,20 @@ class Prediction:
     cost: float | None = None
     anchor_scale: float | None = None
     warnings: list[str] = field(default_factory=list)
+
+    @property
+    def speed(self) -> float:
+        return self.tokens_per_s or self.samples_per_s or 0.0
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a model shows once it is built. The defaults are assumed of one that cannot be."""
+
+    blocks: int = 0
+    experts: int = 0  # in each layer
+    gradient_bytes: int = 2**40
+    reads_tokens: bool = False
+    has_batch_norm: bool = False
+    has_indexed_dataset: bool = False
+    has_own_step: bool = False

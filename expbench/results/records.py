@@ -22,6 +22,7 @@ class LaunchRequest:
     pipeline: PipelinePlan | None = None
     takes_turns: bool = False  # if so, it runs timed steps only when the driver tells it to
     round: str | None = None
+    shares_compile_cache: bool = False  # with the command's other jobs that do
 
     @property
     def describes_environment(self) -> bool:
@@ -36,6 +37,7 @@ class CompileRecord:
     recompiles: int
     in_timed_steps: int
     had_cache: bool = True  # whether an earlier launch left its compile cache on this node
+    shared_cache: bool = False  # if so, even the job's first launch need not have been cold
 
 
 @dataclass

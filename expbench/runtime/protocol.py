@@ -2,6 +2,7 @@
 
 driver                      runner
 Configure                   NodeInfo
+Preload, if there is time
 for each launch:
   Prepare                   Ready
   (a revision's archive follows Prepare, unless the runner has it)
@@ -52,6 +53,13 @@ class Repository(msgspec.Struct):
     root: str
     working_directory: str
     archive_bytes: int  # 0 if the runner was sent this revision before
+
+
+class Preload(_Message):
+    """Asks for the imports that Prepare would start with. It has no answer."""
+
+    job: Job
+    rank_module: str
 
 
 class Prepare(_Message):
@@ -175,9 +183,8 @@ class ExitKeepingCaches(_Message):
     """Unlike the end of input, this leaves the compile caches for a later runner."""
 
 
-ToRunner = (
-    Configure | Prepare | Start | TakeTurn | DumpStacks | Stop | ExitKeepingCaches | KeepAlive
-)
+_InLaunch = Prepare | Start | TakeTurn | DumpStacks | Stop
+ToRunner = Configure | Preload | _InLaunch | ExitKeepingCaches | KeepAlive
 RankReport = StepProgress | AwaitingTurn | Done | Failure
 ToDriver = NodeInfo | Ready | KeepAlive | FileChunk | RankReport | TimedOut | Stacks | Stopped
 Message = ToRunner | ToDriver

@@ -46,8 +46,13 @@ class Runner:
         # Ranks inherit this folder. A DataLoader's workers are killed, and would leave their own.
         sockets = get_temp_dir()
         try:
-            while isinstance(message := self._driver.receive(), protocol.Prepare):
-                self._launch(message)
+            while isinstance(
+                message := self._driver.receive(), protocol.Prepare | protocol.Preload
+            ):
+                if isinstance(message, protocol.Prepare):
+                    self._launch(message)
+                else:
+                    self._preloader.prepare(message.job, message.rank_module)
             keeps_caches = isinstance(message, protocol.ExitKeepingCaches)
         finally:
             caches = () if keeps_caches else Path(tempfile.gettempdir()).glob(self._prefix + "*")
@@ -80,7 +85,8 @@ class Runner:
                 self._watch(ranks, sender)
             for chunk in sender.remaining_files() if sender else ():
                 driver.send(chunk)
-        if not (ranks.is_done and start.request.keeps_compile_cache):
+        request = start.request
+        if not (request.shares_compile_cache or (ranks.is_done and request.keeps_compile_cache)):
             shutil.rmtree(cache, ignore_errors=True)
         driver.send(protocol.Stopped())
 
@@ -113,7 +119,8 @@ class Runner:
         return Checkout(commit, self._revisions[commit], root, folder)
 
     def _compile_cache(self, start: protocol.Start) -> Path:
-        owner = os.fsencode(f"{start.request.directory} {start.ranks[0]}")
+        job = "all" if start.request.shares_compile_cache else start.request.directory
+        owner = os.fsencode(f"{job} {start.ranks[0]}")
         return Path(tempfile.gettempdir(), self._prefix + hashlib.sha256(owner).hexdigest()[:16])
 
 

@@ -34,6 +34,7 @@ Turns = Generator[protocol.AwaitingTurn, int, Failure | None]
 _TICK_S = 0.5  # infrequent, since waking up takes a core from the ranks
 _ROOT_CAUSE_TIMEOUT_S = 3.0  # after a broken connection, for the rank that caused it to report
 _SILENCE_MARGIN_S = 8.0
+_OVERDUE = "It was stopped, to keep to budget_s."
 
 
 class LaunchObserver:
@@ -44,6 +45,10 @@ class LaunchObserver:
 
     def on_progress(self, progress: protocol.StepProgress) -> None:
         """Called for each progress report of rank 0."""
+
+    def is_overdue(self) -> bool:
+        """If true, the launch's ranks are stopped, and its runners stay."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,9 @@ class LaunchSupervisor:
             limit, ranks = assignment.info.open_files, len(assignment.ranks)
             check_open_files(assignment.node.name, limit, ranks, self._job.processes)
         _check_versions(self._assignments)
+
+    def preload(self, rank_module: str) -> None:
+        self._broadcast(protocol.Preload(self._job, rank_module))
 
     def launch(self, request: LaunchRequest, sends_files: bool) -> Turns:
         directory, first = RunDirectory(Path(request.directory)), self._assignments[0]
@@ -174,6 +182,8 @@ class LaunchSupervisor:
         for node, message in self._messages(self._timeout_s, lambda _: True):
             if isinstance(message, protocol.Done):
                 working.discard(node)
+            if working and not self._failures and self._observer.is_overdue():
+                self._failures.append(Failure("cancelled", Error(None, _OVERDUE), time.time()))
             if not working or any(not failure.is_secondary for failure in self._failures):
                 break
             if self._failures:

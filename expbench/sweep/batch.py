@@ -19,12 +19,14 @@ from expbench.report.progress import Progress
 from expbench.results.manifest import RootDirectory
 from expbench.results.schema import FINISHED
 from expbench.results.submissions import SubmissionRecord
+from expbench.results.tuning import is_tuning
 from expbench.runtime.logs import mask_file
 from expbench.sweep.driver import Driver
 from expbench.sweep.extend import jobs_to_resume
-from expbench.sweep.plan import planned_jobs
+from expbench.sweep.plan import planned_jobs, with_added_jobs
 from expbench.sweep.publish import close_open
 from expbench.sweep.signals import interrupt_on_signals
+from expbench.sweep.tuner import Tuner
 
 # The batch script has already run cluster.setup, and srun propagates the resulting environment.
 _IN_ALLOCATION_OVERRIDES = {"cluster.allocation": "sweep", "cluster.setup": []}
@@ -39,29 +41,31 @@ def main(root: RootDirectory, token: str) -> int:
     jobs = [
         each for each in planned_jobs(root) if root.folder(each.directory) in submission.folders
     ]
-    if not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+    is_search = is_tuning(root.path)  # it starts from what its folder has, requeued or not
+    if is_search or not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
         jobs = [planned.with_secrets() for planned in jobs]
     else:
         print(f"{RESTARTED}, since Slurm has requeued this job.")
         jobs = jobs_to_resume(jobs, {})
         for planned in jobs:
             planned.reopen()
-    jobs = [planned for planned in jobs if planned.result().status not in FINISHED]
+    log = submission.log(root)
+    mask_file(log, mask_for(*(each.job for each in jobs)))  # cluster.setup's output
+    jobs = [each for each in jobs if not is_search and each.result().status not in FINISHED]
     jobs = [replace(each, job=updated(each.job, _IN_ALLOCATION_OVERRIDES)) for each in jobs]
 
-    mask_file(
-        submission.log(root), mask_for(*(each.job for each in jobs))
-    )  # cluster.setup's output
     progress = Progress()
-    progress.announce([planned.blank for planned in jobs], root.path)
+    tuner = Tuner(root, progress, _IN_ALLOCATION_OVERRIDES) if is_search else None
+    if not tuner:
+        progress.announce([planned.blank for planned in jobs], root.path)
     interrupt_on_signals()
     with closing(SlurmCluster()) as cluster:
         try:
-            Driver(lambda job: cluster, progress).run(jobs)
+            Driver(lambda job: cluster, progress, policy=tuner).run(jobs)
         except KeyboardInterrupt:
-            log = submission.log(root)
             if (state := announced_state(log)) in ("CANCELLED", "TIMEOUT"):  # no requeue follows
-                close_open(jobs, *describe_ending(submission.slurm_job, JobState(state), log))
+                ending = describe_ending(submission.slurm_job, JobState(state), log)
+                close_open(with_added_jobs(root, jobs), *ending)
             return 1
     return int(any(planned.result().has_failed for planned in jobs))
 

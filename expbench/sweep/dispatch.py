@@ -10,10 +10,12 @@ from expbench.clusters.slurm.commands import SlurmError, require_slurm
 from expbench.config.schema import Job
 from expbench.report.progress import Progress
 from expbench.results.manifest import RootDirectory
+from expbench.results.tuning import is_tuning
 from expbench.sweep.driver import Driver
-from expbench.sweep.plan import PlannedJob
+from expbench.sweep.plan import PlannedJob, with_added_jobs
 from expbench.sweep.publish import close_open
 from expbench.sweep.queue import SlurmQueue, plan_submissions
+from expbench.sweep.tuner import Tuner
 
 
 class Dispatcher:
@@ -47,7 +49,10 @@ class Dispatcher:
         with closing(SlurmQueue(root, self._progress)) as queue:
             try:
                 queue.submit(queued)
-                if direct:
+                if direct and is_tuning(root.path):
+                    tuner = Tuner(root, self._progress, {})
+                    Driver(self.cluster, self._progress, root.stop_if_asked, tuner).run([])
+                elif direct:
                     Driver(self.cluster, self._progress, root.stop_if_asked).run(direct)
                 queue.wait()
             except BaseException:
@@ -56,7 +61,9 @@ class Dispatcher:
                 still_queued = {
                     id(planned) for submission in queue.live for planned in submission.jobs
                 }
-                close_open((each for each in jobs if id(each) not in still_queued), "cancelled")
+                if not (still_queued and is_tuning(root.path)):
+                    left = (x for x in with_added_jobs(root, jobs) if id(x) not in still_queued)
+                    close_open(left, "cancelled")
                 raise
 
     def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import random
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ from expbench.results.records import LaunchRequest
 from expbench.runtime.protocol import Failure, StepProgress
 from expbench.runtime.supervisor import LaunchObserver, Turns
 from expbench.sweep.history import JobHistory, current_commit
+from expbench.sweep.largest_batch import find_largest_batch
 from expbench.sweep.plan import PlannedJob
 from expbench.sweep.policy import AbUntilSettled, FixedRepeats, Policy, UntilSettled
 from expbench.sweep.turns import CannotTakeTurns, LiveLaunch, Side, run_in_turns
@@ -37,14 +39,15 @@ class Driver(LaunchObserver):
         commit = current_commit()
         histories = [JobHistory(planned, commit) for planned in jobs]
         policy = self._policy or self._default_policy(jobs)
-        self._takes_turns = all(p.ab for p in jobs) and all(h.task.takes_turns for h in histories)
-        counts = [history.launches_left for history in histories]
+        self._takes_turns = any(p.ab for p in jobs) and all(h.task.takes_turns for h in histories)
+        counts = [history.launches_left for history in histories] or [None]
         with self._progress.running(None if None in counts else sum(filter(None, counts))):
             for history in histories:
-                if history.needs_verification:
+                if self._has_batch_size(history) and history.needs_verification:
                     self._launch(history, None)
             while True:
                 chosen = policy.next_round(histories)
+                histories += [history for history in chosen if history not in histories]
                 for history in set(histories).difference(chosen):
                     if history.is_open:
                         history.publish("ok")
@@ -58,6 +61,9 @@ class Driver(LaunchObserver):
 
     def on_progress(self, progress: StepProgress) -> None:
         self._progress.step_done(progress)
+
+    def is_overdue(self) -> bool:
+        return self._policy is not None and self._policy.is_overdue()
 
     def _default_policy(self, jobs: Sequence[PlannedJob]) -> Policy:
         if jobs and (ab := jobs[0].ab):
@@ -79,7 +85,24 @@ class Driver(LaunchObserver):
             else:
                 return
         for history in chosen:
-            self._launch(history, name)
+            started = time.monotonic()
+            if self._has_batch_size(history):
+                self._launch(history, name)
+            history.seconds = time.monotonic() - started
+
+    def _has_batch_size(self, history: JobHistory) -> bool:
+        """Finds it first, for train.batch_size=max. If none fits, the job ends."""
+
+        def launch(attempt: JobHistory) -> Failure | None:
+            self._stop_if_asked()
+            cluster = self._cluster_of(attempt.job)
+            return LiveLaunch(cluster.launch(attempt.job, attempt.request(None), self)).failure
+
+        if history.needs_batch_size:
+            find_largest_batch(history, launch, self._progress)
+            if history.result.error:
+                self._progress.job_ended(history.result, history.directory)
+        return not history.needs_batch_size
 
     def _launch(self, history: JobHistory, round_name: str | None) -> None:
         request = history.request(round_name)

@@ -4,7 +4,7 @@ import os
 import platform
 import subprocess
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib import metadata
 from typing import Any
 
@@ -17,6 +17,7 @@ from expbench.runtime.nccl import network_in
 from expbench.sweep.plan import PlannedJob
 from expbench.sweep.publish import publish
 from expbench.tasks import TASKS
+from expbench.tuning.batch_size import with_batch_size, with_batch_size_in
 
 # No launch record implies these.
 _KEPT_WARNINGS = ("whole_launches", "launches_added_elsewhere", "failed_after_timing")
@@ -25,7 +26,10 @@ _KEPT_WARNINGS = ("whole_launches", "launches_added_elsewhere", "failed_after_ti
 class JobHistory:
     """Each launch's files are read once, and result.json is rewritten after each launch."""
 
-    def __init__(self, planned: PlannedJob, commit: str | None) -> None:
+    def __init__(self, planned: PlannedJob, commit: str | None, shares_cache: bool = False) -> None:
+        self.needs_batch_size = planned.wants_largest_batch
+        self.seconds = 0.0  # that its latest round took
+        self._shares_cache = shares_cache
         self.job, self.directory = planned.job, planned.directory
         self.task = TASKS[planned.job.task]
         self.records = JobRecords[Any]()
@@ -63,7 +67,19 @@ class JobHistory:
         request = LaunchRequest(
             str(self.directory.path), launch, self.task.rank_module, keeps_cache
         )
-        return self.task.prepare(replace(request, round=round_name), self.records)
+        request = replace(request, round=round_name, shares_compile_cache=self._shares_cache)
+        return self.task.prepare(request, self.records)
+
+    def set_batch_size(self, size: int) -> None:
+        """Gives a job of train.batch_size=max the size that was found."""
+        self.job, self.needs_batch_size = with_batch_size(self.job, size), False
+        self.directory.write_job(with_batch_size(self.directory.read_job(), size))
+        blank = self._blank
+        self.result = self._blank = replace(
+            blank,
+            config=asdict(with_batch_size(blank.job, size)),
+            command=with_batch_size_in(blank.command, size),
+        )
 
     def has_saved(self, launch: Launch) -> bool:
         return launch != "verify" and self.directory.has_launch(launch, self.job.processes)
@@ -99,6 +115,8 @@ class JobHistory:
 
     def _restore(self, planned: PlannedJob) -> None:
         stored = planned.result()
+        if self.needs_batch_size and not stored.job.wants_largest_batch:
+            self.set_batch_size(stored.job.batch_size)
         if stored.verification:
             self.append("verify")
         for launch in range(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import chdir, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from expbench.clusters.slurm.commands import SlurmError
 from expbench.config.errors import ConfigError
@@ -12,10 +13,16 @@ from expbench.report.progress import Progress
 from expbench.results.manifest import RootDirectory
 from expbench.results.schema import OPEN
 from expbench.results.submissions import SubmissionRecord
+from expbench.results.tuning import Space, TuningState, is_tuning
 from expbench.sweep.dispatch import Dispatcher
-from expbench.sweep.extend import jobs_to_resume, parse_changes, record_in_manifest
+from expbench.sweep.extend import (
+    jobs_to_resume,
+    parse_changes,
+    record_in_manifest,
+    search_to_resume,
+)
 from expbench.sweep.plan import PlannedJob, planned_jobs
-from expbench.sweep.publish import close_open, conclude, publish
+from expbench.sweep.publish import close_open, conclude, conclude_tuning, publish
 from expbench.sweep.queue import SlurmQueue, describe_state
 
 _STOP_TIMEOUT_S = 60
@@ -38,7 +45,7 @@ def inspect_folder(directory: Path) -> FolderStatus:
     jobs = all_jobs = planned_jobs(root)
     if directory != root.path:
         jobs = [planned for planned in all_jobs if planned.directory.path.is_relative_to(directory)]
-    if not jobs:
+    if not jobs and not is_tuning(directory):  # a search may only have predicted
         raise ConfigError(
             f"{directory} is not a job of the sweep in {root.path}: name that folder."
         )
@@ -76,6 +83,9 @@ def resume(directory: Path, progress: Progress, overrides: Sequence[str] = ()) -
         for planned in state.jobs:
             if text := state.in_slurm.get(planned.blank.name):
                 raise ConfigError(f"{text}: wait for it, or stop it with `expbench cancel`.")
+        if is_tuning(root.path):
+            _resume_tuning(root, dispatcher, progress, changes)
+            return
         left = jobs_to_resume(state.jobs, changes)
         if not left:
             progress.say("Every job has finished already. For more launches, add repeats=auto.")
@@ -83,8 +93,7 @@ def resume(directory: Path, progress: Progress, overrides: Sequence[str] = ()) -
             return
         if any(planned.job.cluster.name == "external" for planned in left):
             raise ConfigError("A job of cluster=external cannot be resumed: launch it again.")
-        working_directory = Path(root.read_manifest().working_directory)
-        with chdir(working_directory if working_directory.is_dir() else Path.cwd()):
+        with chdir(_working_directory(root)):
             dispatcher.check(left, root)
             if changes or any(planned.is_extended for planned in left):
                 record_in_manifest(root, left)
@@ -96,6 +105,31 @@ def resume(directory: Path, progress: Progress, overrides: Sequence[str] = ()) -
             dispatcher.run(left, root)
             dispatcher.close()
             conclude(planned_jobs(root), left, root, progress)
+
+
+def _resume_tuning(
+    root: RootDirectory, dispatcher: Dispatcher, progress: Progress, changes: dict[str, Any]
+) -> None:
+    state = search_to_resume(Space.read(root.path), TuningState.read(root.path), changes)
+    try:
+        if state is None:
+            progress.say("The search has finished already. To search on, add budget_s=SECONDS.")
+            return
+        # These have every shape of cluster that the search needs.
+        folders = {each.folder for each in state.trials if not each.is_fresh}
+        jobs = [each.with_secrets() for each in planned_jobs(root) if each.blank.name in folders]
+        with chdir(_working_directory(root)):
+            dispatcher.check(jobs, root)
+            state.write(root.path)
+            dispatcher.run(jobs, root)
+            dispatcher.close()
+    finally:
+        conclude_tuning(root, progress)
+
+
+def _working_directory(root: RootDirectory) -> Path:
+    stored = Path(root.read_manifest().working_directory)
+    return stored if stored.is_dir() else Path.cwd()
 
 
 def cancel(directory: Path) -> list[PlannedJob]:
@@ -114,7 +148,8 @@ def cancel(directory: Path) -> list[PlannedJob]:
             time.sleep(0.2)
         queue.adopt(state.jobs)
     names = {planned.blank.name for planned in unfinished}
-    queue.live = [s for s in queue.live if any(each.blank.name in names for each in s.jobs)]
+    if not is_tuning(root.path):  # a search may be between two jobs
+        queue.live = [s for s in queue.live if any(each.blank.name in names for each in s.jobs)]
     try:
         queue.cancel()
     except SlurmError as error:

@@ -2,11 +2,13 @@
 
 import shlex
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from expbench.clusters.base import Cluster
+from expbench.clusters.probe import ask_torch
 from expbench.config.compose import Composed
 from expbench.config.errors import ConfigError, Conflict
 from expbench.config.keys import as_dict, parse_override, shown_override, updated
@@ -27,10 +29,13 @@ from expbench.report.wandb import require_wandb
 from expbench.results.directory import RunDirectory
 from expbench.results.manifest import AbTest, Entry, RootDirectory
 from expbench.results.schema import Error, Result, Revision
+from expbench.results.tuning import is_tuning
 from expbench.sweep.preflight import check_backend, reads_tokens
 from expbench.tasks import check_job, identity, tuned_defaults
 
 EXTENSION_KEYS = ("repeats", "margin_pct", "budget_s")  # what `resume` may change
+LARGEST_BATCH = {"train.batch_size": "max", "train.global_batch_size": None}
+WITHOUT_A_SEARCH = "outside `expbench tune` without train.batch_size=max"
 _NO_SEQUENCES = {"cpu.seq_len": None, "accelerator.seq_len": None}
 
 
@@ -56,6 +61,10 @@ class PlannedJob:
     @property
     def runs(self) -> bool:
         return self.blank.status == "pending"
+
+    @property
+    def wants_largest_batch(self) -> bool:
+        return self.blank.config["train"]["batch_size"] == "max"
 
     @property
     def is_compared(self) -> bool:
@@ -97,6 +106,11 @@ def planned_jobs(root: RootDirectory) -> list[PlannedJob]:
     ]
 
 
+def with_added_jobs(root: RootDirectory, jobs: Sequence[PlannedJob]) -> Sequence[PlannedJob]:
+    """The jobs that a driver was started with, and any that its search has added since."""
+    return planned_jobs(root) if is_tuning(root.path) else jobs
+
+
 class Planner:
     """Remembers the jobs that it has planned, since a sweeper may send them in several batches."""
 
@@ -121,31 +135,23 @@ class Planner:
         if job.wandb.project:
             require_wandb()
         try:
-            job, warnings = _resolved(job, cluster, overrides)
+            job, warnings = resolved(job, cluster.resolve, overrides)
         except Conflict as conflict:
             skip = mask_for(job)(str(conflict))
         else:
             # Two identical sides are a fair test of `ab` itself.
-            if not self._ab and (duplicate_of := self._by_identity.get(key := identity(job))):
+            key = identity(as_asked(job, composed.job))
+            if not self._ab and (duplicate_of := self._by_identity.get(key)):
                 skip = f"Same as job {duplicate_of.blank.name} in every setting that takes effect."
 
         if "margin_pct" in overrides and not (job.is_adaptive or job.revision or self._ab):
             warnings.append(unused_setting("margin_pct", "without repeats=auto"))
-        tuned = [] if skip else tuned_defaults(job)
+        if job.tune.memory_gib and not composed.job.wants_largest_batch:
+            warnings.append(unused_setting("tune.memory_gib", WITHOUT_A_SEARCH))
         secrets = self.secrets.of_job(job)
-        typed = (self.secrets.in_override(shown_override(each)) for each in composed.overrides)
-        blank = Result(
-            status="skipped" if skip else "pending",
-            error=Error(None, skip) if skip else None,
-            name=name,
-            overrides=overrides,
-            command=shlex.join(["expbench", *composed.flags, *typed]),
-            config=as_dict(without_secrets(job)),
-            revision=Revision(job.revision, *subject_and_depth(job)) if job.revision else None,
-            sequential=job.is_adaptive,
-            tuned_defaults=tuned,
-            notes=[TUNED_NOTE] if tuned else [],
-        ).with_warnings(warnings)
+        command = command_line(composed.flags, composed.overrides, self.secrets)
+        blank = blank_result(as_asked(job, composed.job), name, overrides, command, skip)
+        blank = blank.with_warnings(warnings)
         directory = RunDirectory(composed.directory)
         planned = PlannedJob(job, directory, blank, duplicate_of, self._ab, secrets=secrets)
         if planned.runs and not self._ab:
@@ -153,13 +159,48 @@ class Planner:
         return planned
 
 
-def _resolved(job: Job, cluster: Cluster, overridden: Collection[str]) -> Resolved:
-    def checked(job: Job) -> Resolved:
-        resolved, warnings = cluster.resolve(job)
-        return resolved, warnings + check_job(resolved, overridden)
+def resolved(
+    job: Job,
+    resolve: Callable[[Job], Resolved],
+    overridden: Collection[str],
+    ask: Callable[..., Any] = ask_torch,
+) -> Resolved:
+    """Raises Conflict if the job cannot run."""
 
-    resolved = checked(job)
-    if not reads_tokens(resolved[0]):
+    def checked(job: Job) -> Resolved:
+        job, warnings = resolve(job)
+        return job, warnings + check_job(job, overridden)
+
+    found = checked(job)
+    if not reads_tokens(found[0], ask):
         sizes = {job.model.size: updated(job.model.preset, _NO_SEQUENCES)}
-        resolved = checked(updated(job, {"model.sizes": sizes}))
-    return resolved
+        found = checked(updated(job, {"model.sizes": sizes}))
+    return found
+
+
+def as_asked(job: Job, composed: Job) -> Job:
+    """A resolved job, but without a batch size that is still to be found."""
+    return updated(job, LARGEST_BATCH) if composed.wants_largest_batch else job
+
+
+def command_line(flags: Iterable[str], overrides: Iterable[str], secrets: SecretVariables) -> str:
+    typed = (secrets.in_override(shown_override(each)) for each in overrides)
+    return shlex.join(["expbench", *flags, *typed])
+
+
+def blank_result(
+    job: Job, name: str, overrides: dict[str, str], command: str, skip: str | None = None
+) -> Result:
+    tuned = [] if skip else tuned_defaults(job)
+    return Result(
+        status="skipped" if skip else "pending",
+        error=Error(None, skip) if skip else None,
+        name=name,
+        overrides=overrides,
+        command=command,
+        config=as_dict(without_secrets(job)),
+        revision=Revision(job.revision, *subject_and_depth(job)) if job.revision else None,
+        sequential=job.is_adaptive,
+        tuned_defaults=tuned,
+        notes=[TUNED_NOTE] if tuned else [],
+    )

@@ -23,7 +23,14 @@ Report = Callable[[Sequence[Question], float], None]
 class Policy(ABC):
     @abstractmethod
     def next_round(self, jobs: Sequence[JobHistory]) -> list[JobHistory]:
-        """The jobs to launch once more, in order. An open job that is left out has finished."""
+        """The jobs to launch once more, in order. An open job that is left out has finished.
+
+        It may return jobs of its own making, which are among `jobs` from then on.
+        """
+
+    def is_overdue(self) -> bool:
+        """Whether the launch that is running is to be stopped."""
+        return False
 
 
 class FixedRepeats(Policy):

@@ -29,7 +29,7 @@ _NOT_PREDICTED = (
     *("repeats", "margin_pct", "budget_s", "verify", "profiler", "wandb", "env", "data", "hydra"),
     *("train.steps", "train.duration_s", "train.warmup", "train.sync", "train.manual_gc"),
     *("train.allreduce_input", "train.cudnn_benchmark", "train.cudnn_tf32", "compiler.dynamic"),
-    *("parallelism.static_graph", "parallelism.find_unused_parameters", "cluster"),
+    *("parallelism.static_graph", "parallelism.find_unused_parameters", "cluster", "tune"),
 )
 _PREDICTED = tuple(
     f"cluster.{name}"
@@ -126,6 +126,8 @@ def _plan(composed: Composed) -> tuple[Job, Profile, Prediction]:
                 f"{what} cannot be predicted: predict needs a model that it can build here, as "
                 "from model= or model.factory=."
             )
+        if job.wants_largest_batch:
+            raise Conflict("train.batch_size=max takes launches: list the sizes to predict.")
         if "hardware.gpus_per_node" in overrides and job.cluster.gpus_per_node:
             job = updated(job, {"cluster.gpus_per_node": profile.gpus_per_node})
         job, blank.warnings = resolve_for(job, profile)

@@ -1,6 +1,8 @@
 """Preflight checks that need torch. Importing it takes seconds, so they run only if necessary."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -24,7 +26,7 @@ def check_backend(job: Job) -> None:
         raise ConfigError(f"compiler.backend={backend} is not registered with torch. {hint}")
 
 
-def reads_tokens(job: Job) -> bool:
+def reads_tokens(job: Job, ask: Callable[..., Any] = ask_torch) -> bool:
     """Returns False for a Hugging Face model whose input turns out not to be tokens.
 
     Raises if the model cannot be built, or cannot be split along the job's axes.
@@ -49,7 +51,7 @@ def reads_tokens(job: Job) -> bool:
         world_size=ranks,
         device="cpu",
     )
-    answer = ask_torch(job, "model", msgspec.json.encode(probe_job).decode())
+    answer = ask(job, "model", msgspec.json.encode(probe_job).decode())
     if "error" in answer:
         raise ConfigError(answer["error"])
     if "conflict" in answer:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from expbench.analysis.tuning import Tuning
 from expbench.report.files import write_report
 from expbench.report.progress import Progress
 from expbench.report.tensorboard import write_tensorboard
@@ -30,6 +31,14 @@ def close_open(jobs: Iterable[PlannedJob], status: Status, error: Error | None =
             closed = replace(result, status=status, error=error or Error(None, stopped))
             with suppress(OSError):  # a full disk may be why the job stopped
                 publish(closed, planned.directory)
+
+
+def conclude_tuning(root: RootDirectory, progress: Progress) -> None:
+    """Writes the report, and sends the winner to W&B."""
+    tuning = Tuning.read(root.path)
+    write_report(list(tuning.results.values()), root.path)
+    if tuning.state.is_finished and tuning.best:
+        send_to_wandb([tuning.best], root.path, progress.say)
 
 
 def conclude(

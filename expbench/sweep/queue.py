@@ -19,8 +19,9 @@ from expbench.results.directory import write_atomically
 from expbench.results.manifest import RootDirectory
 from expbench.results.schema import Error
 from expbench.results.submissions import SubmissionRecord
+from expbench.results.tuning import TuningState, is_tuning
 from expbench.runtime.logs import mask_file
-from expbench.sweep.plan import PlannedJob
+from expbench.sweep.plan import PlannedJob, with_added_jobs
 from expbench.sweep.publish import close_open
 
 _POLL_S = (1.0, 10.0)  # starts fast for short jobs, then backs off to spare the controller
@@ -67,6 +68,7 @@ class SlurmQueue:
         self._unsubmitted = deque[Submission]()
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._has_adopted = self._is_unreachable = False
+        self._standing = ""
         self.live: list[Submission] = []
 
     def adopt(self, jobs: Sequence[PlannedJob]) -> None:
@@ -75,7 +77,7 @@ class SlurmQueue:
         by_folder = {self._root.folder(planned.directory): planned for planned in jobs}
         for record in SubmissionRecord.all_in(self._root):
             if own := [by_folder[folder] for folder in record.folders if folder in by_folder]:
-                self.live.append(Submission(record, own))
+                self.live.append(Submission(record, list(with_added_jobs(self._root, own))))
 
     def submit(self, jobs: Sequence[PlannedJob]) -> None:
         self._unsubmitted += plan_submissions(jobs, self._root)
@@ -93,6 +95,7 @@ class SlurmQueue:
             with self._surviving_an_outage():
                 self.poll()
                 self._submit_up_to_limit()
+            self._print_standing()
             growth, longest = (2, _MAX_RETRY_S) if self._is_unreachable else (1.1, _POLL_S[1])
             pause = min(pause * growth, longest)
 
@@ -200,16 +203,24 @@ class SlurmQueue:
 
     def _finalize(self, submission: Submission, state: JobState) -> None:
         record = submission.record
-        for planned in submission.jobs:
+        jobs = with_added_jobs(self._root, submission.jobs)
+        for planned in jobs:
             with suppress(FileNotFoundError):
                 os.listdir(planned.directory.path)  # noqa: PTH208 (refreshes the NFS cache)
         log = record.log(self._root)
         mask_file(log, submission.mask)
-        close_open(submission.jobs, *describe_ending(record.slurm_job, state, log))
+        close_open(jobs, *describe_ending(record.slurm_job, state, log))
         record.remove(self._root)
         self.live.remove(submission)
-        for planned in submission.jobs:
+        for planned in jobs:
             self._progress.job_ended(planned.result(), planned.directory)
+
+    def _print_standing(self) -> None:
+        """A search runs in the allocation, and saves its best so far."""
+        if self.live and is_tuning(self._root.path):
+            before, self._standing = self._standing, TuningState.read(self._root.path).standing
+            if self._standing != before:
+                self._progress.say(self._standing)
 
     def _print_status(self, submission: Submission, message: str) -> None:
         self._progress.news([planned.blank for planned in submission.jobs], message)

@@ -8,6 +8,8 @@ template: |
     expbench [KEY=VALUE ...]            one job
     expbench -m [KEY=A,B,C ...]         a sweep over every combination
     expbench ab A B [KEY=VALUE ...]     is set-up B faster than A? --fail-slower 5 is a gate for CI
+    expbench tune [KEY=A,B ...]         search for the fastest set-up within budget_s
+    expbench export DIR --output FILE   a job as a plain PyTorch script for torchrun
     expbench predict [-m] [KEY=VALUE]   time, memory and cost on hardware=NAME, with no launch
     expbench calibrate --output FILE    measure a cluster into a profile for predict
     expbench doctor [KEY=VALUE ...]     check a cluster before spending time on it
@@ -31,6 +33,7 @@ template: |
     expbench -m parallelism=ddp,zero1,fsdp repeats=auto budget_s=120
     expbench ab revision=main revision=HEAD model.factory=my_model.py:build
     expbench predict model.size=70b parallelism=fsdp world_size=256 hardware=h100
+    expbench tune model.factory=my_model.py:build train.global_batch_size=64 budget_s=300
     expbench experiment=scaling
     expbench task=collectives collectives.ops=[all_reduce] collectives.sizes_mb=[1,16]
     expbench -m +env.NCCL_ALGO=Ring,Tree

@@ -33,7 +33,7 @@ class TrainTask(SteppedTask):
         yield from super().unused(job)
 
     def describe(self, job: Job, ranks: str) -> str:
-        options, shape = job.parallelism, str(job.batch_size)
+        options, shape = job.parallelism, str(job.train.batch_size)
         if job.train.seq_len and job.model.preset.cpu.seq_len:
             shape += f" x {job.seq_len}"
         sizes = {axis: getattr(job.dims, axis) for axis in (*MODEL_AXES, "ep")}

@@ -1,0 +1,71 @@
+"""What a folder of `expbench tune` says, whether or not its search has finished."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from expbench.analysis.estimate import Ratio, Series
+from expbench.results.directory import RunDirectory
+from expbench.results.schema import Result
+from expbench.results.tuning import START, Space, TuningState, work_per_step
+
+
+@dataclass
+class Tuning:
+    space: Space
+    state: TuningState
+    results: Mapping[str, Result]  # by folder
+
+    @classmethod
+    def read(cls, folder: Path) -> "Tuning":
+        state = TuningState.read(folder)
+        directories = {each.folder: RunDirectory(folder / each.folder) for each in state.trials}
+        results = {n: x.read_result() for n, x in directories.items() if x.result_file.exists()}
+        return cls(Space.read(folder), state, results)
+
+    @property
+    def measured(self) -> dict[int, Result]:
+        """The search's own launches, by candidate."""
+        found = {x.candidate: self._timed(x.folder) for x in self.state.trials if not x.is_fresh}
+        return {index: result for index, result in found.items() if result}
+
+    @property
+    def winner(self) -> int | None:
+        chosen = (x.candidate for x in self.state.trials if x.folder == self.state.best)
+        return next(chosen, next(iter(self.state.ranking), None))
+
+    @property
+    def fresh(self) -> Result | None:
+        """The winner's launches since it was chosen."""
+        return self._timed(self.state.best)
+
+    @property
+    def best(self) -> Result | None:
+        return self.fresh or (None if self.winner is None else self.measured.get(self.winner))
+
+    @property
+    def gain(self) -> Ratio | None:
+        """The winner's speed over that of the starting set-up, in fresh launches of both."""
+        best, start = self.fresh, self._timed(self.state.start)
+        return speed_over(best, start) if best and start and self.winner != START else None
+
+    def _timed(self, folder: str | None) -> Result | None:
+        result = self.results.get(folder or "")
+        return result if result and result.launches else None
+
+
+def rate(result: Result) -> float:
+    """In the unit that `rate_unit` names."""
+    assert result.step_ms is not None
+    return 1000 * work_per_step(result) / result.step_ms.estimate
+
+
+def rate_unit(result: Result) -> str:
+    if not result.samples_per_step:
+        return "steps/s"
+    return "tokens/s" if result.model.tokens_per_sample else "samples/s"
+
+
+def speed_over(result: Result, other: Result) -> Ratio:
+    ours, theirs = (Series.of_steps(each).per(work_per_step(each)) for each in (result, other))
+    return Ratio(ours, theirs)

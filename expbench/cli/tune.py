@@ -1,0 +1,41 @@
+"""Search for the fastest set-up within a budget: among comma lists, or else among all valid."""
+
+import sys
+import time
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from contextlib import nullcontext, redirect_stdout
+
+from expbench.cli.exits import INTERRUPTED, OK, tuning_status
+
+
+def tune(argv: Sequence[str]) -> int:
+    started = time.monotonic()  # the imports count against the budget too
+    parser = ArgumentParser(prog="expbench tune", description=__doc__)
+    parser.add_argument("overrides", nargs="*", help="as for a sweep, with budget_s=300")
+    parser.add_argument("--multirun", "-m", action="store_true", help="is implied")
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser.add_argument("--config-dir", "-cd", help="a folder with your own config files")
+    args = parser.parse_intermixed_args(argv)
+
+    from expbench.analysis.tuning import Tuning
+    from expbench.config.compose import Composer
+    from expbench.report.progress import Progress
+    from expbench.report.terminal import show_json
+    from expbench.report.tuning import as_json, print_tuning
+    from expbench.sweep.tune import TuneCommand
+
+    status = OK
+    with redirect_stdout(sys.stderr) if args.json else nullcontext():
+        command = TuneCommand(Composer(config_dir=args.config_dir), args.overrides, Progress())
+        try:
+            command.execute(started)
+        except KeyboardInterrupt:
+            status = INTERRUPTED
+        if not command.has_folder:
+            return status
+        tuning = Tuning.read(command.root.path)
+        print_tuning(tuning, command.root.path)
+    if args.json:
+        show_json(as_json(tuning, command.root.path))
+    return status or tuning_status(tuning)

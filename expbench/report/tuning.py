@@ -1,0 +1,253 @@
+"""The answer of `expbench tune`: the winner, the runners-up, and what was ruled out."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+from expbench.analysis.tuning import Tuning, rate, rate_unit
+from expbench.config.warnings import NOISE
+from expbench.report.terminal import Table, grid, show
+from expbench.report.wording import describe_verification
+from expbench.results.schema import Result
+from expbench.results.tuning import START, Exclusion, Space, TuningState
+from expbench.results.units import counted, figure, size
+
+_ROWS, _CAUSES = 8, 3
+_ROOM = 1.02  # launches of one job differ a little in their peak
+_REASONS: dict[Exclusion, str] = {
+    "conflict": "cannot run",
+    "failed": "failed",
+    "mismatch": "did not train like one plain process",
+    "like_mismatch": "split the model like one that trained wrongly",
+    "oom": "ran out of memory",
+    "over_limit": "took more than tune.memory_gib",
+    "needs_more": "would need at least the memory of one that did not fit",
+    "predicted_too_large": "would clearly not fit, by prediction",
+    "too_long": "took too long for the budget",
+    "unpredicted": "could not be predicted",
+}
+
+
+def introduction(space: Space, state: TuningState) -> Iterator[str]:
+    valid = [each for each in space.candidates if not each.conflict]
+    keys = ", ".join(space.candidates[START].settings) or "nothing"
+    limit = f", for up to {state.budget_s:g} s" if state.budget_s else ""
+    yield f"Tuning {counted(len(valid), 'set-up')}{'' if space.predicted_for else limit}"
+    yield f"  They differ in {keys}."
+    yield f"  The starting set-up has {space.candidates[START].label}."
+    shared = set.intersection(*(set(each.warnings) for each in valid))
+    yield from (f"warning: {each.message}" for each in valid[0].warnings if each in shared)
+
+
+def best_so_far(tuning: Tuning) -> str:
+    state, best = tuning.state, tuning.best
+    spent = f"{state.spent_s:.0f}" + (f" of {state.budget_s:g}" if state.budget_s else "")
+    start = f"After {spent} s and {counted(len(tuning.measured), 'set-up')}"
+    if best is None or tuning.winner is None:
+        return f"{start}, none is known to fit."
+    label = tuning.space.candidates[tuning.winner].label
+    return f"{start}, the best is job {best.name} ({label}), at {_speed(best)}."
+
+
+def print_tuning(tuning: Tuning, folder: Path) -> None:
+    table, where = leaders(tuning), shlex.quote(str(folder))
+    tables = [grid(table.words, table.figures, table.rows)] if table.rows else []
+    closing = list(conclusions(tuning))
+    if not tuning.state.is_finished:
+        closing.append(
+            f"Not finished: see `expbench status {where}`, or `expbench resume {where}`."
+        )
+    elif (best := tuning.best) and not best.job.is_script:
+        job = shlex.quote(str(folder / best.name))
+        closing.append(f"  As a script: expbench export {job} --output train_fast.py")
+    notes = "\n".join([*ruled_out(tuning), *cautions(tuning)])
+    show([*tables, notes], [*closing, f"Results are in {folder}, with report.html"])
+
+
+def as_json(tuning: Tuning, folder: Path) -> dict[str, Any]:
+    space, state, measured = tuning.space, tuning.state, tuning.measured
+
+    def set_up(index: int, result: Result | None) -> dict[str, Any]:
+        source = result or space.candidates[index]
+        found = {"overrides": source.overrides, "command": source.command, "folder": None}
+        if result and result.step_ms:
+            figures = {"step_ms": result.step_ms.estimate, "peak_bytes": result.memory.peak_bytes}
+            return found | figures | {"folder": str(folder / result.name)}
+        guess = space.candidates[index].prediction if space.predicted_for else None
+        return found | {key: getattr(guess, key, None) for key in ("step_ms", "peak_bytes")}
+
+    gain, winner, best = tuning.gain, tuning.winner, tuning.best
+    return {
+        "best": None if winner is None else set_up(winner, best),
+        "gain": gain and {"ratio": gain.value, "interval": gain.interval, "pairs": gain.launches},
+        "verified": bool(best and best.verification and best.verification.passed),
+        "predicted_for": space.predicted_for,
+        "finished": state.is_finished,
+        "candidates": sum(not each.conflict for each in space.candidates),
+        "measured": len(measured),
+        "spent_s": state.spent_s,
+        "runners_up": [set_up(n, measured.get(n)) for n in state.ranking if n != winner][:_ROWS],
+        "ruled_out": [
+            set_up(n, measured.get(n)) | {"reason": reason, "error": _cause(tuning, n)}
+            for n, reason in state.excluded.items()
+        ],
+        "folder": str(folder),
+    }
+
+
+def leaders(tuning: Tuning, rows: int | None = _ROWS) -> Table:
+    """The set-ups that fit, best first, as the search saw them."""
+    candidates, ranking, measured = tuning.space.candidates, tuning.state.ranking, tuning.measured
+    shown = [n for n in ranking if n in ranking[:rows] or n == START]
+    names = {n: candidates[n].label + " (the start)" * (n == START) for n in shown}
+    if tuning.space.predicted_for:
+        guesses = {n: guess for n in shown if (guess := candidates[n].prediction)}
+        unit = "tokens/s" if any(each.tokens_per_s for each in guesses.values()) else "samples/s"
+        cells = [
+            [names[n], figure(x.step_ms), figure(x.speed), size(x.peak_bytes)]
+            for n, x in guesses.items()
+        ]
+        return Table("set-ups", ["set-up"], ["predicted ms", unit, "peak memory"], cells)
+    cells = [
+        [x.name, names[n], str(len(x.launches)), figure(rate(x)), size(x.memory.peak_bytes)]
+        for n in shown
+        if (x := measured.get(n))
+    ]
+    unit = next(map(rate_unit, measured.values()), "")
+    return Table("set-ups", ["job", "set-up"], ["launches", unit, "peak memory"], cells)
+
+
+def conclusions(tuning: Tuning) -> Iterator[str]:
+    space, state, winner = tuning.space, tuning.state, tuning.winner
+    valid = sum(not each.conflict for each in space.candidates)
+    if space.predicted_for:
+        yield (
+            f"This cluster is not hardware={space.predicted_for}, so nothing was run: "
+            f"{counted(valid, 'set-up')} ranked by prediction alone."
+        )
+    else:
+        yield f"Measured {len(tuning.measured)} of {valid:,} set-ups in {state.spent_s:.0f} s."
+    if winner is None:
+        yield from _no_winner(tuning) if state.is_finished else ()
+    elif space.predicted_for:
+        yield from _predicted_winner(space, winner)
+    else:
+        yield from _measured_winner(tuning, winner)
+
+
+def ruled_out(tuning: Tuning) -> Iterator[str]:
+    groups: dict[tuple[Exclusion, str | None], list[int]] = defaultdict(list)
+    for index, reason in tuning.state.excluded.items():
+        groups[reason, _cause(tuning, index)].append(index)
+    for kind in get_args(Exclusion):
+        own = [(cause, found) for (reason, cause), found in groups.items() if reason == kind]
+        for cause, found in own[:_CAUSES]:
+            example = "such as " * (len(found) > 1) + tuning.space.candidates[found[0]].label
+            line = f"Ruled out: {counted(len(found), 'set-up')} that {_REASONS[kind]} ({example})."
+            yield f"{line} {cause}" if cause else line
+        if rest := sum(len(found) for _, found in own[_CAUSES:]):
+            yield f"Ruled out: {rest} more that {_REASONS[kind]}. --json lists them."
+
+
+def cautions(tuning: Tuning) -> Iterator[str]:
+    if tuning.winner is None:
+        return
+    if (best := tuning.best) is None:
+        guess = tuning.space.candidates[tuning.winner].prediction
+        yield from (f"warning: {each}" for each in (guess.warnings if guess else ()))
+        return
+    for warning, kind in zip(best.warnings, best.warning_kinds, strict=True):
+        if kind not in NOISE:  # the interval says as much
+            yield f"warning (job {best.name}): {warning}"
+    if not best.samples_per_step:
+        yield (
+            "warning: The script's samples were not counted, so set-ups are ranked by their steps "
+            "per second. If a flag changes the work of a step, set script.samples_per_step."
+        )
+
+
+def _measured_winner(tuning: Tuning, winner: int) -> Iterator[str]:
+    best, state = tuning.best, tuning.state
+    if best is None:
+        return
+    peak = f" and {size(best.memory.peak_bytes)}" if best.memory.peak_bytes else ""
+    title = "Best" if state.is_finished else "Best so far"
+    label = tuning.space.candidates[winner].label
+    yield f"{title}: job {best.name} ({label}), at {_speed(best)}{peak}."
+    if tuning.fresh:
+        yield f"  That is from {counted(len(best.launches), 'fresh launch')}, after it was chosen."
+    else:
+        yield "  That is from the launches that chose it, so it may flatter it."
+    yield f"  {_gain(tuning)}"
+    if best.verification:
+        yield f"  Against one plain process: {describe_verification(best)}"
+    elif state.unverified:
+        yield f"  It was not verified: {state.unverified}."
+    yield f"  To run it again: {best.command}"
+
+
+def _gain(tuning: Tuning) -> str:
+    if tuning.winner == START:
+        return "It is the starting set-up: none was found to be faster."
+    if (gain := tuning.gain) is None:
+        if reason := tuning.state.excluded.get(START):
+            return f"No gain can be given: the starting set-up is one that {_REASONS[reason]}."
+        return "It has not been timed afresh beside the starting set-up."
+    text = f"It is {gain.value:.2f}x as fast as the starting set-up"
+    if gain.interval is None:
+        return f"{text}; with one launch there is no interval."
+    low, high = gain.interval
+    doubt = ", so the gain is not proven" if low <= 1 else ""
+    return f"{text}; the 95% interval is {low:.2f}x to {high:,.2f}x{doubt}."
+
+
+def _predicted_winner(space: Space, winner: int) -> Iterator[str]:
+    candidate, start = space.candidates[winner], space.candidates[START].prediction
+    guess = candidate.prediction
+    assert guess and guess.step_ms_range
+    low, high = map(figure, guess.step_ms_range)
+    yield f"Predicted best: {candidate.label}, at {figure(guess.step_ms)} ms ({low} to {high})."
+    if start and start.speed and winner != START:
+        does_not_fit = "" if start.fits else ", which does not fit"
+        ratio = guess.speed / start.speed
+        yield f"  It is predicted {ratio:.2f}x as fast as the starting set-up{does_not_fit}."
+    yield f"  To measure it there: {candidate.command}"
+
+
+def _no_winner(tuning: Tuning) -> Iterator[str]:
+    space, excluded = tuning.space, tuning.state.excluded
+    too_large = ("oom", "over_limit", "needs_more", "predicted_too_large")
+    if not (large := [n for n, reason in excluded.items() if reason in too_large]):
+        is_short = "too_long" in excluded.values() or not tuning.results or not excluded
+        more = " Give it more time with `expbench resume DIR budget_s=SECONDS`." * is_short
+        yield f"No set-up could be {'predicted' if space.predicted_for else 'measured'}.{more}"
+        return
+    measured = {n: peak for n, x in tuning.measured.items() if (peak := x.memory.peak_bytes)}
+    peaks = measured or {n: peak for n in large if (peak := space.candidates[n].predicted_bytes)}
+    yield "No set-up fits."
+    if peaks:
+        closest = min(peaks, key=peaks.__getitem__)
+        how = "took" if measured else "is predicted to take"
+        label = space.candidates[closest].label
+        yield f"  The closest is {label}, which {how} {size(peaks[closest])}."
+        if space.memory_gib and peaks[closest] > space.memory_gib * 2**30:
+            yield f"  It would fit in tune.memory_gib={_ROOM * peaks[closest] / 2**30:.3g}."
+    if space.roomier:
+        yield f"  With {space.roomier}, one that uses fsdp is predicted to fit."
+    elif not peaks:
+        yield "  Each that was tried ran out of memory: try more ranks, or a smaller batch."
+
+
+def _cause(tuning: Tuning, index: int) -> str | None:
+    candidate, reason = tuning.space.candidates[index], tuning.state.excluded[index]
+    if reason == "unpredicted" and candidate.prediction:
+        return candidate.prediction.error
+    errors = (each.error for each in reversed(tuning.state.trials) if each.candidate == index)
+    text = candidate.conflict or next(filter(None, errors), None)
+    return text.partition("\n")[0] if text and reason not in ("oom", "too_long") else None
+
+
+def _speed(result: Result) -> str:
+    return f"{figure(rate(result))} {rate_unit(result)}"

@@ -1,0 +1,105 @@
+"""What `expbench tune` learns of a model before any launch, from one process that has torch."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import psutil
+
+from expbench.clusters.probe import OpenProbe
+from expbench.config.hardware import Profile
+from expbench.config.keys import updated
+from expbench.config.profiles import any_cpu, gpu_like, gpu_named, with_links
+from expbench.config.schema import Data, Job
+from expbench.config.validate import hardware_profile
+from expbench.report.progress import Progress
+from expbench.results.prediction import Prediction, Traits
+from expbench.results.tuning import Space
+from expbench.tuning.memory import usable_bytes
+
+
+class Estimator:
+    """It knows nothing of a script or of another revision, and nothing after its `deadline`."""
+
+    def __init__(self, job: Job, deadline: float) -> None:
+        self._probe = None
+        if not (job.is_script or job.revision):
+            self._probe = OpenProbe(job, "expbench.prediction.probe", deadline)
+
+    def close(self) -> None:
+        if self._probe:
+            self._probe.close()
+
+    def ask_about_model(self, job: Job, *question: str) -> Any:
+        """Takes the place of `ask_torch`, which starts a process for each question."""
+        return self._ask(*question) or {}
+
+    def traits(self, job: Job) -> Traits:
+        return msgspec.convert(self._ask("traits", _encoded(job)) or {}, Traits)
+
+    def gpu(self, job: Job) -> tuple[str, int] | None:
+        """The name and memory of this machine's first GPU."""
+        return self._ask("gpu", job.device)
+
+    def assumed_profile(self, job: Job) -> Profile:
+        """A starting point, which the trials correct."""
+        if job.hardware:
+            return with_links(hardware_profile(job.hardware))
+        if job.device == "cpu":
+            return any_cpu(psutil.virtual_memory().total / job.processes)
+        if job.cluster.name == "local" and (found := self.gpu(job)):
+            return gpu_like(found[0], found[1] // (job.processes if job.shares_gpus else 1))
+        return gpu_named(job.cluster.gpu_type)
+
+    def predict_all(
+        self, space: Space, jobs: Sequence[Job], profile: Profile, until: float, progress: Progress
+    ) -> None:
+        """If the time runs out, the set-ups that are left are those that recompute or compile."""
+
+        def order(index: int) -> tuple[object, ...]:
+            job = jobs[index]
+            return bool(job.compiler.backend), bool(job.parallelism.checkpointing), job.dims.model
+
+        candidates = space.candidates
+        valid = [n for n, x in enumerate(candidates) if not (x.conflict or x.wants_largest_batch)]
+        for done, index in enumerate(progress.counting("Predicting", sorted(valid, key=order))):
+            if done and time.monotonic() > until:
+                break
+            candidates[index].prediction = self._prediction(jobs[index], profile)
+        if profile.device != "cpu" or space.predicted_for or space.base.cluster.name == "local":
+            space.capacity_bytes = usable_bytes(profile.device, profile.memory_gib * 2**30)
+        limit = min(space.limit_bytes or math.inf, space.capacity_bytes or math.inf)
+        peaks = {n: x.predicted_bytes for n, x in enumerate(candidates) if x.predicted_bytes}
+        if peaks and min(peaks.values()) > limit:
+            space.roomier = self._roomier(jobs[min(peaks, key=peaks.__getitem__)], profile, limit)
+
+    def _roomier(self, job: Job, profile: Profile, limit: float) -> str | None:
+        """Looks for a number of ranks on which the job fits if it is sharded over all of them."""
+        samples = job.microbatch_size
+        for factor in (2, 4, 8, 16, 32, 64):
+            larger = updated(
+                job, {"world_size": factor * job.processes, "parallelism.data": "fsdp"}
+            )
+            microbatches = max(job.dims.pp, job.microbatches // factor)
+            total = samples * microbatches * larger.dims.batch
+            sizes = {"train.batch_size": samples * microbatches, "train.global_batch_size": total}
+            larger = updated(larger, sizes | {"train.microbatches": microbatches})
+            found = self._prediction(larger, with_links(profile))
+            if found and found.peak_bytes and found.peak_bytes <= limit:
+                return f"world_size={larger.processes} train.global_batch_size={total}"
+        return None
+
+    def _prediction(self, job: Job, profile: Profile) -> Prediction | None:
+        without_loader = replace(job, data=Data())  # so that more set-ups share an answer
+        answer = self._ask("predict", _encoded((without_loader, profile)))
+        return answer and msgspec.convert(answer, Prediction)
+
+    def _ask(self, *question: str) -> Any:
+        return self._probe and self._probe.ask(*question)
+
+
+def _encoded(content: object) -> str:
+    return msgspec.json.encode(content).decode()

@@ -1,0 +1,217 @@
+"""Starting `expbench tune`: its space, its predictions, and the jobs that size its cluster."""
+
+import shutil
+from collections.abc import Sequence
+from contextlib import closing
+
+from expbench.config.compose import Composer, sweep_directory
+from expbench.config.errors import ConfigError, Conflict
+from expbench.config.hardware import Profile
+from expbench.config.keys import parse_override, updated
+from expbench.config.resolve import Resolved
+from expbench.config.schema import Job
+from expbench.config.validate import hardware_profile
+from expbench.report.progress import Progress
+from expbench.report.tuning import introduction
+from expbench.report.wandb import require_wandb
+from expbench.results.manifest import RootDirectory, refuse_used
+from expbench.results.tuning import START, Space, Trial, TuningState
+from expbench.sweep.candidates import WITHOUT_BATCH, SpaceBuilder
+from expbench.sweep.dispatch import Dispatcher
+from expbench.sweep.estimates import Estimator
+from expbench.sweep.plan import PlannedJob
+from expbench.sweep.predict import resolve_for
+from expbench.sweep.publish import conclude_tuning
+from expbench.sweep.queue import plan_submissions
+from expbench.sweep.trials import measuring, plan_trial, save_trials
+from expbench.tasks import TASKS
+from expbench.tuning.budget import Budget
+from expbench.tuning.search import Search, ranked_by_prediction
+from expbench.tuning.space import fixed_keys
+
+_OF_THE_SEARCH = ("budget_s", "margin_pct", "repeats", "verify", "tune.memory_gib")
+_PREDICTING_SHARE = 0.2  # of the budget
+_PROBING_SHARE = 0.4  # at which even a prediction that has begun is given up
+_TIME_LIMIT_SHARE = 0.85  # of cluster.time_min, if there is no other budget
+_FREE_WHILE_IDLE = ("local", "ssh", "mpi")
+
+
+class TuneCommand:
+    def __init__(self, composer: Composer, overrides: Sequence[str], progress: Progress) -> None:
+        overrides = [each.replace("hydra.run.dir=", "hydra.sweep.dir=", 1) for each in overrides]
+        self._composer, self._progress = composer, progress
+        self._master = composer.master(overrides)
+        if (grid := composer.expand(self._master)) is None or self._master.hydra.callbacks:
+            raise ConfigError("tune makes its own jobs: remove hydra/sweeper and hydra.callbacks.")
+        self._asked = self._compose(grid[0])
+        self._given = [parse_override(each)[0] for each in grid[0]]
+        self._grid = _without_search_keys(grid, self._asked)
+        _check(self._asked)
+        self._dispatcher = Dispatcher(progress)
+        self._absent: Profile | None = None  # the hardware that was named, if the cluster lacks it
+        self.root = RootDirectory(sweep_directory(self._master))
+        self.has_folder = False
+
+    def execute(self, started: float) -> None:
+        """`started` is when the budget began."""
+        asked, budget_s = self._asked, _budget_s(self._asked)
+        budget, root = Budget(budget_s, started), self.root
+        refuse_used([root.path], "hydra.sweep.dir")
+        with closing(self._dispatcher):
+            space, jobs = self._plan(budget)
+            state = TuningState(budget_s)
+            for line in introduction(space, state):
+                self._progress.say(line)
+            if space.predicted_for:
+                state.ranking, state.excluded = ranked_by_prediction(space)
+            else:
+                search = Search(space, jobs, [], {})
+                state.excluded = search.excluded
+                first = _first_trials(search, jobs)
+                state.trials = [Trial(str(n), index) for n, index in enumerate(first)]
+            planned = {
+                each.folder: plan_trial(
+                    root, space, each, measuring(space, each.candidate, budget_s)
+                )
+                for each in state.trials
+            }
+            starting = list(planned.values())
+            _require_one_cluster(starting, root)
+            if asked.cluster.dry_run:
+                for text in self._dispatcher.dry_run(starting, root):
+                    self._progress.say(f"\n{text}")
+                return
+            self._dispatcher.check(starting, root)
+            with root.claimed("hydra.sweep.dir"):
+                space.write(root.path)
+                state.spent_s, state.is_finished = budget.spent_s, not planned
+                save_trials(root, state, planned)
+                self.has_folder = True
+                try:
+                    if planned:
+                        self._progress.say(f"Running in {root.path}")
+                        self._dispatcher.run(starting, root)
+                        self._dispatcher.close()
+                finally:
+                    conclude_tuning(root, self._progress)
+
+    def _plan(self, budget: Budget) -> tuple[Space, list[Job]]:
+        asked = self._asked
+        is_measured = not asked.hardware or asked.cluster.name != "local"
+        deadline = budget.time_at(_PROBING_SHARE if is_measured else 1)
+        with closing(Estimator(asked, deadline)) as estimator:
+            if asked.hardware and not self._has(hardware_profile(asked.hardware), estimator):
+                self._absent = hardware_profile(asked.hardware)
+                _require_predictable(asked, self._absent)
+            builder = SpaceBuilder(
+                self._composer, self._compose, self._resolve, self._grid, estimator
+            )
+            if not self._absent and (shape := builder.shape).cluster.name in _FREE_WHILE_IDLE:
+                cluster = self._dispatcher.cluster(shape)
+                cluster.check([shape])
+                cluster.preload(shape, TASKS[shape.task].rank_module)
+            space = builder.build(self._progress)
+            self._add_settings(space)
+            profile = self._absent or estimator.assumed_profile(builder.shape)
+            until = budget.time_at(1 if self._absent else _PREDICTING_SHARE)
+            estimator.predict_all(space, builder.jobs, profile, until, self._progress)
+        return space, builder.jobs
+
+    def _add_settings(self, space: Space) -> None:
+        asked, fixed = self._asked, fixed_keys(self._asked, self._given)
+        space.memory_gib, space.margin = asked.tune.memory_gib, asked.margin
+        space.repeats = int(asked.repeats) if "repeats" in fixed and not asked.is_adaptive else None
+        space.verify = asked.verify if "verify" in fixed else None
+        space.fixed = sorted(fixed)
+        space.predicted_for = self._absent.name if self._absent else None
+
+    def _has(self, profile: Profile, estimator: Estimator) -> bool:
+        """Whether the job's cluster is of the hardware that it names."""
+        job = updated(self._asked, WITHOUT_BATCH)
+        if job.cluster.name == "slurm" and not (shutil.which("sbatch") or job.cluster.dry_run):
+            return False
+        try:
+            job, _ = self._dispatcher.cluster(job).resolve(job)
+        except Conflict:
+            return False
+        if job.device != profile.device or job.cluster.name != "local":
+            return job.device == profile.device
+        if job.device == "cpu":
+            return job.processes <= max(profile.gpus_per_node, 2)
+        name, _ = estimator.gpu(job) or ("", 0)
+        return (profile.device_name or "") in name
+
+    def _compose(self, overrides: Sequence[str]) -> Job:
+        return self._composer.job(self._master, overrides, 0).job
+
+    def _resolve(self, job: Job) -> Resolved:
+        if self._absent:
+            return resolve_for(job, self._absent)[0], []
+        return self._dispatcher.cluster(job).resolve(job)
+
+
+def _without_search_keys(grid: Sequence[Sequence[str]], asked: Job) -> list[list[str]]:
+    """The overrides of each set-up, as its own command would have them."""
+
+    def split(overrides: Sequence[str], is_of_search: bool) -> list[str]:
+        return [x for x in overrides if (parse_override(x)[0] in _OF_THE_SEARCH) == is_of_search]
+
+    for overrides in grid:
+        for listed in set(split(overrides, True)) - set(grid[0]):
+            key = parse_override(listed)[0]
+            raise ConfigError(f"{key} holds for the whole search: give it one value.")
+    return [split(overrides, False) for overrides in grid]
+
+
+def _budget_s(job: Job) -> float | None:
+    if job.budget_s or not (job.cluster.name == "slurm" and job.cluster.time_min):
+        return job.budget_s
+    return 60 * job.cluster.time_min * _TIME_LIMIT_SHARE
+
+
+def _require_one_cluster(jobs: Sequence[PlannedJob], root: RootDirectory) -> None:
+    names = {each.job.cluster.name for each in jobs}
+    if len(names) > 1:
+        raise ConfigError("tune runs on one cluster: give cluster one value.")
+    if names == {"slurm"} and len(plan_submissions(jobs, root)) > 1:
+        raise ConfigError(
+            "tune runs in one Slurm allocation: give every set-up the same partition, limits and "
+            "cluster.setup, without cluster.allocation=job."
+        )
+
+
+def _check(job: Job) -> None:
+    if job.cluster.name == "external":
+        raise ConfigError(
+            "cluster=external is one launch of one job: to tune, start expbench once, with "
+            "cluster=local, slurm, ssh or mpi."
+        )
+    if job.wandb.project:
+        require_wandb()
+
+
+def _require_predictable(job: Job, profile: Profile) -> None:
+    for what, applies in {
+        "A script": job.is_script,
+        "Another revision": job.revision,
+        "train.batch_size=max": job.wants_largest_batch,
+    }.items():
+        if applies:
+            raise ConfigError(
+                f"{what} has to be launched to be tuned, and this cluster is not hardware="
+                f"{profile.name}: leave hardware out, or name the cluster that has it."
+            )
+
+
+def _first_trials(search: Search, jobs: Sequence[Job]) -> list[int]:
+    """The starting set-up, and one for each other shape of cluster, so that all are allocated."""
+    promise = search.promise()
+    order = sorted(promise, key=lambda index: (index != START, -promise[index]))
+    if not order and (smallest := search.smallest()) is not None:
+        order = [smallest]
+    by_shape: dict[str, int] = {}
+    for index in order:
+        job = jobs[index]
+        shape = None if job.cluster.name == "local" else (job.processes, job.device, job.cluster)
+        by_shape.setdefault(repr(shape), index)
+    return list(by_shape.values())

@@ -1,0 +1,150 @@
+"""Correcting the predictions of all set-ups from the measurements of a few.
+
+The logarithm of a measurement is modelled as that of a weighted sum of the predicted parts, plus a
+Gaussian process over the settings. The weights learn what a profile got wrong, such as the speed
+of a link. The process learns what the predictor cannot see, and is all there is for a script.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+_SCALES = (1, 3, 9)  # of `Prior.setting`; the measurements choose one
+_UNPREDICTED = 3  # how much less is known of a set-up that has its neighbour's prediction
+_DRIFT_S = 30  # how long the machine stays faster or slower than usual
+_FIT_STEPS = 12
+
+
+class Observation(NamedTuple):
+    candidate: int
+    value: float
+    at_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Prior:
+    """Standard deviations of natural logarithms, so that 0.1 is about 10%."""
+
+    level: float  # of an error that all set-ups share
+    setting: float  # of the error that one setting causes
+    noises: tuple[float, ...]  # of one launch; the measurements choose one
+    drifts: bool = False  # whether launches that are close in time share as much noise again
+    parts: Mapping[str, float] = field(default_factory=dict)  # of each part's weight
+
+
+class Similarity:
+    """How alike set-ups are in each setting. Neighbouring numbers are partly alike."""
+
+    def __init__(self, settings: Sequence[Mapping[str, str]]) -> None:
+        self.everyone: Indices = np.arange(len(settings))
+        self._tables = [_table([each[key] for each in settings]) for key in settings[0]]
+
+    def covariance(self, a: Indices, b: Indices) -> Floats:
+        """Each setting has an effect of its own, and one that depends on the other settings."""
+        own: Any = 0.25 * (a == b)
+        joint: Any = 1.5
+        for codes, table in self._tables:
+            alike = table[codes[a], codes[b]]
+            own, joint = own + alike, joint * (1 + alike) / 2
+        return np.asarray(own + joint)
+
+
+class Surrogate:
+    """The posterior of each set-up's logarithm. A prediction is its parts by name, or None."""
+
+    def __init__(
+        self,
+        similarity: Similarity,
+        predictions: Sequence[Mapping[str, float] | None],
+        prior: Prior,
+        observations: Sequence[Observation],
+    ) -> None:
+        self._similarity, self._prior = similarity, prior
+        names = list(next(filter(None, predictions), {"": 1.0}))
+        self._is_unpredicted = np.array([each is None for each in predictions])
+        self._parts = self._with_neighbours(
+            np.array([[each[name] if each else 1.0 for name in names] for each in predictions])
+        )
+        self._spreads = np.array([prior.parts.get(name, 0.0) for name in names])
+        self._seen = np.array([each.candidate for each in observations], dtype=np.intp)
+        self._values = np.log([each.value for each in observations])
+        times = np.array([each.at_s for each in observations])
+        self._noise = np.eye(len(times))
+        if prior.drifts:
+            self._noise += np.exp(-abs(times[:, None] - times) / _DRIFT_S)
+
+        fits = {pair: self._fit(*pair) for pair in product(_SCALES, prior.noises)}
+        self._scale, noise = max(fits, key=lambda pair: fits[pair][0])
+        log_weights, everyone = fits[self._scale, noise][1], similarity.everyone
+        predicted, self._shares = _weighted(self._parts, log_weights)
+        predicted -= self._shares @ log_weights  # the covariance accounts for the weights
+        self._cross = self._covariance(everyone[:, None], self._seen)
+        among_seen = self._cross[self._seen] + noise**2 * self._noise
+        self._gain = np.linalg.solve(among_seen, self._cross.T).T
+        self.mean: Floats = predicted + self._gain @ (self._values - predicted[self._seen])
+        explained = (self._gain * self._cross).sum(1)
+        self._variance = self._covariance(everyone, everyone) - explained
+
+    @property
+    def deviation(self) -> Floats:
+        return np.sqrt(self._variance.clip(1e-12))
+
+    def deviation_from(self, other: int) -> Floats:
+        """That of each set-up's difference from `other`, in which shared errors cancel."""
+        shared = self._covariance(self._similarity.everyone, np.array([other]))
+        shared -= self._gain @ self._cross[other]
+        return np.sqrt((self._variance + self._variance[other] - 2 * shared).clip(1e-12))
+
+    def _fit(self, scale: float, noise: float) -> tuple[float, Floats]:
+        """The log evidence, and the parts' most likely log weights, by damped Gauss-Newton."""
+        seen, log_weights = self._seen, np.zeros(len(self._spreads))
+        rest = self._unexplained(seen[:, None], seen, scale) + noise**2 * self._noise
+        for _ in range(_FIT_STEPS if self._spreads.any() else 1):
+            predicted, shares = _weighted(self._parts[seen], log_weights)
+            residual = self._values - predicted + shares @ log_weights
+            covariance = rest + (shares * self._spreads**2) @ shares.T
+            solved = np.linalg.solve(covariance, residual)
+            log_weights = (log_weights + self._spreads**2 * (shares.T @ solved)) / 2
+        return -float(residual @ solved + np.linalg.slogdet(covariance)[1]) / 2, log_weights
+
+    def _covariance(self, a: Indices, b: Indices) -> Floats:
+        of_weights = (self._shares[a] * self._shares[b]) @ self._spreads**2
+        return self._unexplained(a, b, self._scale) + of_weights
+
+    def _unexplained(self, a: Indices, b: Indices, scale: float) -> Floats:
+        doubts = np.where(self._is_unpredicted, _UNPREDICTED, 1) * scale * self._prior.setting
+        return self._prior.level**2 + doubts[a] * doubts[b] * self._similarity.covariance(a, b)
+
+    def _with_neighbours(self, parts: Floats) -> Floats:
+        """A set-up without a prediction takes that of the one most like it."""
+        known, unknown = np.flatnonzero(~self._is_unpredicted), np.flatnonzero(self._is_unpredicted)
+        if len(known) and len(unknown):
+            nearest = self._similarity.covariance(unknown[:, None], known).argmax(1)
+            parts[unknown] = parts[known[nearest]]
+        return parts
+
+
+def _weighted(parts: Floats, log_weights: Floats) -> tuple[Floats, Floats]:
+    """The logarithm of each weighted sum, and its derivatives, which are the parts' shares."""
+    weighted = parts * np.exp(log_weights)
+    totals = weighted.sum(1)
+    return np.log(totals), weighted / totals[:, None]
+
+
+def _table(values: Sequence[str]) -> tuple[Indices, Floats]:
+    """A code for each set-up's value of one key, and how alike any two codes are."""
+    distinct = list(dict.fromkeys(values))
+    table = np.eye(len(distinct))
+    if len(distinct) > 2 and all(each.replace(".", "", 1).isdecimal() for each in distinct):
+        distinct.sort(key=float)
+        places = np.linspace(0, 2, len(distinct))
+        table = 0.2 * table + 0.8 * np.exp(-((places[:, None] - places) ** 2) / 2)
+    codes = {value: code for code, value in enumerate(distinct)}
+    return np.array([codes[value] for value in values]), table
