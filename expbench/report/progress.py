@@ -55,13 +55,13 @@ class Progress:
         self._task = self._bar.add_task("", total=None)
         self._live: Live | None = None
 
-    def counting(self, what: str, jobs: Sequence[Item]) -> Iterator[Item]:
+    def counting(self, what: str, jobs: Sequence[Item], unit: str = "jobs") -> Iterator[Item]:
         """Yields the jobs, and says how far it has got if that takes a while."""
-        due = time.monotonic() + _COUNTING_INTERVAL_S
+        start, due_s = time.monotonic(), float(_COUNTING_INTERVAL_S)
         for done, job in enumerate(jobs):
-            if time.monotonic() > due:
-                self.say(f"{what}: {done:,} of {len(jobs):,} jobs")
-                due = time.monotonic() + _COUNTING_INTERVAL_S
+            if (spent_s := time.monotonic() - start) > due_s:
+                self.say(f"{what}: {done:,} of {len(jobs):,} {unit}")
+                due_s = spent_s + max(_COUNTING_INTERVAL_S, spent_s / 4)
             yield job
 
     def announce(self, jobs: Sequence[Result], directory: Path | None) -> None:

@@ -36,7 +36,7 @@ def introduction(space: Space, state: TuningState) -> Iterator[str]:
     limit = f", for up to {state.budget_s:g} s" if state.budget_s else ""
     yield f"Tuning {counted(len(valid), 'set-up')}{'' if space.predicted_for else limit}"
     yield f"  They differ in {keys}."
-    yield f"  The starting set-up has {space.candidates[START].label}."
+    yield f"  The start is {space.candidates[START].label}."
     shared = set.intersection(*(set(each.warnings) for each in valid))
     yield from (f"warning: {each.message}" for each in valid[0].warnings if each in shared)
 
@@ -44,7 +44,8 @@ def introduction(space: Space, state: TuningState) -> Iterator[str]:
 def best_so_far(tuning: Tuning) -> str:
     state, best = tuning.state, tuning.best
     spent = f"{state.spent_s:.0f}" + (f" of {state.budget_s:g}" if state.budget_s else "")
-    start = f"After {spent} s and {counted(len(tuning.measured), 'set-up')}"
+    tried = {each.candidate for each in state.trials if each.seconds}
+    start = f"After {spent} s and {counted(len(tried), 'set-up')}"
     if best is None or tuning.winner is None:
         return f"{start}, none is known to fit."
     label = tuning.space.candidates[tuning.winner].label
@@ -123,10 +124,13 @@ def conclusions(tuning: Tuning) -> Iterator[str]:
     space, state, winner = tuning.space, tuning.state, tuning.winner
     valid = sum(not each.conflict for each in space.candidates)
     if space.predicted_for:
+        predicted = sum(each.prediction is not None for each in space.candidates)
         yield (
             f"This cluster is not hardware={space.predicted_for}, so nothing was run: "
-            f"{counted(valid, 'set-up')} ranked by prediction alone."
+            f"{counted(predicted, 'set-up')} ranked by prediction alone."
         )
+        if predicted < valid:
+            yield f"  They are the most promising of {valid:,}: for more, raise budget_s."
     else:
         yield f"Measured {len(tuning.measured)} of {valid:,} set-ups in {state.spent_s:.0f} s."
     if winner is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 from expbench.config.compose import Composer
 from expbench.config.errors import ConfigError, Conflict
@@ -16,7 +17,7 @@ from expbench.sweep.estimates import Estimator
 from expbench.sweep.plan import as_asked, blank_result, command_line, resolved
 from expbench.sweep.preflight import check_backend
 from expbench.tasks import identity
-from expbench.tuning.space import fixed_keys, meshes, variants
+from expbench.tuning.space import KEYS, fixed_keys, meshes, variants
 
 _BATCH, _GLOBAL_BATCH = "train.batch_size", "train.global_batch_size"
 WITHOUT_BATCH = dict.fromkeys((_BATCH, _GLOBAL_BATCH, "train.microbatches"))
@@ -42,6 +43,7 @@ class SpaceBuilder:
         self._asked, self._secrets = compose(grid[0]), SecretVariables()
         self._candidates: list[Candidate] = []
         self._identities: set[str] = set()
+        self._by_groups: dict[tuple[str, ...], dict[str, Any]] = {}
         self.jobs: list[Job] = []  # by candidate; resolved, unless it cannot run
 
     @cached_property
@@ -90,20 +92,24 @@ class SpaceBuilder:
         if asked.world_size == "auto":
             shared = [*_without(shared, "world_size"), f"world_size={shape.processes}"]
         start, traits = self._add(shared), self._estimator.traits(shape)
-        for mesh in progress.counting("Planning", list(meshes(shape, traits, fixed))):
-            overrides = [*shared, *_words(mesh)]
-            if (job := self._add(overrides)) is None:
-                continue
-            options, usual = variants(job, traits, fixed), flatten(self._compose(overrides))
-            # Jobs with the same keys are derived from one, and need not be composed.
-            keys = sorted({key for each in options for key in each} - {*GROUPS, "compiler.scope"})
-            for option in options[1:]:
-                defaults = {key: spell(usual[key]) for key in keys if key not in option}
-                self._add([*overrides, *_words(option)], _words(defaults), keeps_conflict=False)
+        keys = [key for key in KEYS if key not in fixed]
+        for mesh in progress.counting("Planning", list(meshes(shape, traits, fixed)), "meshes"):
+            if job := self._add([*shared, *_words(mesh)], self._composed(shared, mesh, keys)):
+                for option in variants(job, traits, fixed)[1:]:
+                    composed = self._composed(shared, mesh | option, keys)
+                    self._add([*shared, *_words(mesh | option)], composed, keeps_conflict=False)
         if start and traits.has_batch_norm and not asked.wants_largest_batch:
             for candidate, job in zip(self._candidates, self.jobs, strict=True):
                 if not candidate.conflict and job.microbatch_size != start.microbatch_size:
                     candidate.conflict = _OTHER_STATISTICS
+
+    def _composed(self, shared: Sequence[str], own: dict[str, str], keys: Sequence[str]) -> Job:
+        """Overrides all `keys`, since jobs with the same keys are quickly derived from one."""
+        groups = tuple(_words({key: x for key, x in own.items() if key in GROUPS}))
+        if groups not in self._by_groups:
+            self._by_groups[groups] = flatten(self._compose([*shared, *groups]))
+        usual = {key: spell(self._by_groups[groups][key]) for key in keys}
+        return self._compose([*shared, *_words(usual | own)])
 
     def _with_one_global_batch(self, overrides: Sequence[str]) -> list[str]:
         """A rank's batch would give each mesh another global batch."""
@@ -121,10 +127,10 @@ class SpaceBuilder:
         return _varying([dict(map(parse_override, each)) for each in self._grid])
 
     def _add(
-        self, overrides: Sequence[str], defaults: Sequence[str] = (), keeps_conflict: bool = True
+        self, overrides: Sequence[str], composed: Job | None = None, keeps_conflict: bool = True
     ) -> Job | None:
         """Adds a set-up, unless there is one like it. Returns its job, if that can run."""
-        job = composed = self._compose([*overrides, *defaults])
+        job = composed = composed or self._compose(overrides)
         candidate = Candidate(dict(map(parse_override, overrides)), "")
         check_backend(composed)
         try:

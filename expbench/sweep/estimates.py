@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, takewhile
 from typing import Any
 
 import msgspec
@@ -19,6 +20,7 @@ from expbench.report.progress import Progress
 from expbench.results.prediction import Prediction, Traits
 from expbench.results.tuning import Space
 from expbench.tuning.memory import usable_bytes
+from expbench.tuning.prediction_order import PredictionOrder
 
 
 class Estimator:
@@ -57,21 +59,18 @@ class Estimator:
     def predict_all(
         self, space: Space, jobs: Sequence[Job], profile: Profile, until: float, progress: Progress
     ) -> None:
-        """If the time runs out, the set-ups that are left are those that recompute or compile."""
-
-        def order(index: int) -> tuple[object, ...]:
-            job = jobs[index]
-            return bool(job.compiler.backend), bool(job.parallelism.checkpointing), job.dims.model
-
+        """Predicts the most promising set-ups, and as many others as it can before `until`."""
         candidates = space.candidates
-        valid = [n for n, x in enumerate(candidates) if not (x.conflict or x.wants_largest_batch)]
-        for done, index in enumerate(progress.counting("Predicting", sorted(valid, key=order))):
-            if done and time.monotonic() > until:
-                break
-            candidates[index].prediction = self._prediction(jobs[index], profile)
         if profile.device != "cpu" or space.predicted_for or space.base.cluster.name == "local":
             space.capacity_bytes = usable_bytes(profile.device, profile.memory_gib * 2**30)
         limit = min(space.limit_bytes or math.inf, space.capacity_bytes or math.inf)
+        if not self._probe:
+            return
+        order = PredictionOrder(candidates, jobs, limit)
+        chosen = chain(order.first(), takewhile(lambda _: time.monotonic() < until, order.rest()))
+        counting = progress.counting("Predicting", candidates, "set-ups")
+        for _, index in zip(counting, chosen, strict=False):
+            candidates[index].prediction = self._prediction(jobs[index], profile)
         peaks = {n: x.predicted_bytes for n, x in enumerate(candidates) if x.predicted_bytes}
         if peaks and min(peaks.values()) > limit:
             space.roomier = self._roomier(jobs[min(peaks, key=peaks.__getitem__)], profile, limit)

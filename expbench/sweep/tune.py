@@ -1,6 +1,7 @@
 """Starting `expbench tune`: its space, its predictions, and the jobs that size its cluster."""
 
 import shutil
+import time
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -31,6 +32,7 @@ from expbench.tuning.space import fixed_keys
 
 _OF_THE_SEARCH = ("budget_s", "margin_pct", "repeats", "verify", "tune.memory_gib")
 _PREDICTING_SHARE = 0.2  # of the budget
+_PREDICTING_S = 120  # without a budget
 _PROBING_SHARE = 0.4  # at which even a prediction that has begun is given up
 _TIME_LIMIT_SHARE = 0.85  # of cluster.time_min, if there is no other budget
 _FREE_WHILE_IDLE = ("local", "ssh", "mpi")
@@ -113,7 +115,9 @@ class TuneCommand:
             space = builder.build(self._progress)
             self._add_settings(space)
             profile = self._absent or estimator.assumed_profile(builder.shape)
-            until = budget.time_at(1 if self._absent else _PREDICTING_SHARE)
+            until = budget.time_at(0.95 if self._absent else _PREDICTING_SHARE)
+            if not budget.is_limited:
+                until = time.monotonic() + _PREDICTING_S
             estimator.predict_all(space, builder.jobs, profile, until, self._progress)
         return space, builder.jobs
 
@@ -123,7 +127,10 @@ class TuneCommand:
         space.repeats = int(asked.repeats) if "repeats" in fixed and not asked.is_adaptive else None
         space.verify = asked.verify if "verify" in fixed else None
         space.fixed = sorted(fixed)
-        space.predicted_for = self._absent.name if self._absent else None
+        if self._absent:
+            space.predicted_for = self._absent.name
+            for each in space.candidates:  # they are about this machine, which runs nothing
+                each.warnings = [x for x in each.warnings if not x.message.startswith("cluster.")]
 
     def _has(self, profile: Profile, estimator: Estimator) -> bool:
         """Whether the job's cluster is of the hardware that it names."""

@@ -5,6 +5,7 @@ All that it knows is in the folder, so it can start again after any launch.
 
 import math
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,6 +37,7 @@ _FRESH_LAUNCHES = (2, 3, 8)  # the fewest, the usual number and the most
 _MOST_FAILURES = 5  # in a row
 _MOST_WINNERS = 3  # that fail to be confirmed
 _MOST_RACE_LAUNCHES = 12
+_SHORTLIST = 20
 # Without a budget.
 _TRIALS = (12, 40)  # the fewest and the most
 _LEAST_PROMISE = 0.002
@@ -112,8 +114,11 @@ class Tuner(Policy):
             is_worth_it = max(promise.values(), default=0) > _LEAST_PROMISE
             if len(search.measured) >= (most if is_worth_it else fewest):
                 return None
-        costs = {index: self._launch_s(index) for index in promise}
-        affordable = [index for index in promise if costs[index] <= within_s]
+        shortlists: dict[str | None, list[int]] = defaultdict(list)  # compiling costs the most
+        for index in sorted(promise, key=lambda n: -promise[n]):
+            shortlists[self._jobs[index].compiler.backend].append(index)
+        costs = {n: self._launch_s(n) for each in shortlists.values() for n in each[:_SHORTLIST]}
+        affordable = [index for index in costs if costs[index] <= within_s]
         if not affordable and not search.ranking and within_s > 0:
             return min(costs, key=costs.__getitem__)
         # The root keeps a costly trial, such as the first to compile, from being put off too long.

@@ -25,6 +25,7 @@ _TIME = Prior(
 )
 _UNSEEN_SHARE = 0.03  # of a step, assumed at first for each cost that no prediction has
 _SURPRISE, _SURPRISE_CHANCE = 4, 0.1  # an error may be this many times larger than expected
+_TRUST_PER_CHANGE = 0.4
 _MOST_LEADERS, _LEADER_CHANCE = 4, 0.05
 _FAILURES: dict[str, Exclusion] = {
     "oom": "oom",
@@ -50,7 +51,7 @@ class Search:
         self._results = {each.candidate: results[each.folder] for each in self._trials}
         self.planned = self._results.keys()
         self.measured = {n: result for n, result in self._results.items() if result.launches}
-        similarity = Similarity([each.settings for each in space.candidates])
+        similarity = self._similarity = Similarity([each.settings for each in space.candidates])
 
         # A fresh launch that needs more memory than its trial has the last word on that.
         latest = {x.candidate: results[x.folder] for x in trials if results[x.folder].launches}
@@ -59,7 +60,7 @@ class Search:
         reasons = {n: self._exclusion(n) for n in range(len(jobs))}
         self.excluded = {n: reason for n, reason in reasons.items() if reason}
 
-        steps = _predicted_steps(space.candidates, jobs)
+        steps = self._steps = _predicted_steps(space.candidates, jobs)
         per_work = [
             each and {name: ms / _predicted_work(candidate) for name, ms in each.items()}
             for each, candidate in zip(steps, space.candidates, strict=True)
@@ -83,7 +84,7 @@ class Search:
             worth += _SURPRISE_CHANCE * _expected_gain(lead, _SURPRISE * deviation)
         else:
             worth = np.exp(times.mean.min() - times.mean)
-        worth *= self.memory.chances() * self._chances_to_run()
+        worth *= self.memory.chances() * self._chances_to_run() * self._trust()
         tried = self.measured.keys() | self.excluded.keys()
         return {n: float(each) for n, each in enumerate(worth) if n not in tried}
 
@@ -123,6 +124,12 @@ class Search:
         key = next((key for key in start if theirs[key] != start[key]), None)
         return key is not None and ours[key] == theirs[key]
 
+    def _trust(self) -> Floats:
+        """Without a prediction, stay near the best: the least known set-ups are mostly slow."""
+        changes = self._similarity.changes_from(next(iter(self.ranking), START))
+        is_predicted = [step is not None for step in self._steps]
+        return np.where(is_predicted, 1.0, _TRUST_PER_CHANGE ** (changes - 1.0))
+
     def _chances_to_run(self) -> Floats:
         """A failure is put down to those of its settings that no trial has run with."""
         settings = [set(each.settings.items()) for each in self._space.candidates]
@@ -156,7 +163,9 @@ def ranked_by_prediction(space: Space) -> tuple[list[int], dict[int, Exclusion]]
         guess = candidate.prediction
         if candidate.conflict:
             excluded[index] = "conflict"
-        elif not (guess and guess.peak_bytes):
+        elif guess is None:  # there was no time for it
+            continue
+        elif not guess.peak_bytes:
             excluded[index] = "unpredicted"
         elif not guess.fits or guess.peak_bytes > (space.limit_bytes or math.inf):
             excluded[index] = "predicted_too_large"

@@ -11,6 +11,12 @@ from expbench.results.prediction import Traits
 Overrides = dict[str, str]
 
 _AXES = ("tp", "pp", "cp", "ep")
+_OPTIONS = "replicate checkpointing schedule reshard_after_forward bucket_cap_mb sequence_parallel"
+# What may be varied, beside the groups `parallelism` and `compiler`.
+KEYS = (
+    *(f"parallelism.{name}" for name in (*_AXES, *_OPTIONS.split(), "loss_parallel")),
+    *("compiler.scope", "train.microbatches", "data.workers"),
+)
 _LARGEST_AXIS = 8
 _LONG_SEQUENCE = 8192  # from here on, context parallelism can pay
 _BUCKETS_MB = (1, 5, 100)  # beside the default

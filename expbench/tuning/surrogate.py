@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
 _SCALES = (1, 3, 9)  # of `Prior.setting`; the measurements choose one
-_UNPREDICTED = 3  # how much less is known of a set-up that has its neighbour's prediction
+_UNPREDICTED = 1.5  # how much less is known of a set-up whose prediction is inferred from others
 _DRIFT_S = 30  # how long the machine stays faster or slower than usual
 _FIT_STEPS = 12
 
@@ -44,7 +44,14 @@ class Similarity:
 
     def __init__(self, settings: Sequence[Mapping[str, str]]) -> None:
         self.everyone: Indices = np.arange(len(settings))
-        self._tables = [_table([each[key] for each in settings]) for key in settings[0]]
+        # Keys that always change together, as compiler and its scope may, count as one.
+        columns = ([each[key] for each in settings] for key in settings[0])
+        self._tables = list({_grouping(values): _table(values) for values in columns}.values())
+
+    def changes_from(self, index: int) -> Indices:
+        """In how many settings each set-up differs from one."""
+        differing = (codes != codes[index] for codes, _ in self._tables)
+        return sum(differing, np.zeros_like(self.everyone))
 
     def covariance(self, a: Indices, b: Indices) -> Floats:
         """Each setting has an effect of its own, and one that depends on the other settings."""
@@ -54,6 +61,13 @@ class Similarity:
             alike = table[codes[a], codes[b]]
             own, joint = own + alike, joint * (1 + alike) / 2
         return np.asarray(own + joint)
+
+    def indicators(self) -> Floats:
+        """For each set-up, a 1 for each value that it has and the first set-up has not."""
+        columns = [np.ones((len(self.everyone), 1))]
+        for codes, table in self._tables:
+            columns.append(np.delete(np.eye(len(table))[codes], codes[0], axis=1))
+        return np.hstack(columns)
 
 
 class Surrogate:
@@ -69,7 +83,7 @@ class Surrogate:
         self._similarity, self._prior = similarity, prior
         names = list(next(filter(None, predictions), {"": 1.0}))
         self._is_unpredicted = np.array([each is None for each in predictions])
-        self._parts = self._with_neighbours(
+        self._parts = self._with_inferred(
             np.array([[each[name] if each else 1.0 for name in names] for each in predictions])
         )
         self._spreads = np.array([prior.parts.get(name, 0.0) for name in names])
@@ -122,12 +136,14 @@ class Surrogate:
         doubts = np.where(self._is_unpredicted, _UNPREDICTED, 1) * scale * self._prior.setting
         return self._prior.level**2 + doubts[a] * doubts[b] * self._similarity.covariance(a, b)
 
-    def _with_neighbours(self, parts: Floats) -> Floats:
-        """A set-up without a prediction takes that of the one most like it."""
+    def _with_inferred(self, parts: Floats) -> Floats:
+        """Fills in missing predictions: each setting scales a part as it does in the others."""
         known, unknown = np.flatnonzero(~self._is_unpredicted), np.flatnonzero(self._is_unpredicted)
         if len(known) and len(unknown):
-            nearest = self._similarity.covariance(unknown[:, None], known).argmax(1)
-            parts[unknown] = parts[known[nearest]]
+            logs = np.log(parts[known] + 1e-3 * parts[known].sum(1, keepdims=True))
+            indicators = self._similarity.indicators()
+            effects = np.linalg.lstsq(indicators[known], logs - logs[0], rcond=None)[0]
+            parts[unknown] = np.exp(logs[0] + indicators[unknown] @ effects)
         return parts
 
 
@@ -136,6 +152,11 @@ def _weighted(parts: Floats, log_weights: Floats) -> tuple[Floats, Floats]:
     weighted = parts * np.exp(log_weights)
     totals = weighted.sum(1)
     return np.log(totals), weighted / totals[:, None]
+
+
+def _grouping(values: Sequence[str]) -> tuple[int, ...]:
+    first_places: dict[str, int] = {}
+    return tuple(first_places.setdefault(value, place) for place, value in enumerate(values))
 
 
 def _table(values: Sequence[str]) -> tuple[Indices, Floats]:

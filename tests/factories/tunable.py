@@ -1,0 +1,54 @@
+"""Models whose best set-up is known, and that the predictor cannot see all of."""
+
+import os
+import time
+
+import torch
+from torch import nn
+
+ROWS, WIDTH = 256, 32
+
+
+class Stack(nn.Module):
+    def __init__(self, before_forward=lambda samples: None):
+        super().__init__()
+        blocks = (nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU()) for _ in range(4))
+        self.blocks, self.before_forward = nn.ModuleList(blocks), before_forward
+
+    def forward(self, x):
+        if "RANK" in os.environ and not x.is_meta:  # so a prediction sees none of it
+            self.before_forward(len(x))
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+
+def _with_batch(model, batch_size):
+    return model, torch.randn(batch_size, ROWS, WIDTH)
+
+
+def plain(batch_size):
+    return _with_batch(Stack(), batch_size)
+
+
+def hungry(batch_size):
+    """Each forward costs 40 ms, and runs out of memory beyond 4 samples."""
+
+    def act(samples):
+        torch.empty(2**60 if samples > 4 else 0, dtype=torch.uint8)
+        time.sleep(0.04)
+
+    return _with_batch(Stack(act), batch_size)
+
+
+def superlinear(batch_size):
+    """A forward of n samples takes 20 ms times 1 + (n/4)^2, so 4 at a time is best."""
+    return _with_batch(Stack(lambda n: time.sleep(0.02 * (1 + (n / 4) ** 2))), batch_size)
+
+
+def picky(batch_size):
+    def act(samples):
+        if samples > 5:
+            raise ValueError("at most five")
+
+    return _with_batch(Stack(act), batch_size)

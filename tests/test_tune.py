@@ -1,0 +1,209 @@
+"""`expbench tune` on real ranks, with models whose best set-up is known."""
+
+import json
+import re
+import shlex
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import EXPBENCH, custom, from_file, needs_browser, needs_hosts, needs_slurm
+from sandbox import wait_until
+from test_report import opened, texts
+from test_ssh import over
+
+import expbench
+from expbench.results.tuning import Space, TuningState
+
+SHORT = ("device=cpu", "train.steps=3", "train.warmup=1", "hydra.sweep.dir=out")
+TWO_RANKS = ("world_size=2", "train.global_batch_size=32")
+SCRIPT = Path(__file__).parent / "scripts/plain.py"
+QUICKEST = ("repeats=2", "verify=false", "margin_pct=50")
+
+
+@pytest.fixture
+def tune(command):
+    def run(*overrides, expecting=0):
+        status, output, run.text = command("tune", "--json", *overrides)
+        assert status == expecting and "Traceback" not in run.text, run.text
+        return json.loads(output)
+
+    return run
+
+
+def tunable(name):
+    return *custom(name, file="tunable"), *TWO_RANKS, *SHORT
+
+
+def reasons(answer, key="train.microbatches"):
+    return {each["overrides"][key]: each["reason"] for each in answer["ruled_out"]}
+
+
+@needs_browser
+def test_it_finds_a_best_that_the_predictor_cannot_see(tune, job_of, browser):
+    answer = tune(*tunable("superlinear"), "train.microbatches=1,2,4,8,16")
+    predicted = [each.prediction.step_ms for each in Space.read(Path("out")).candidates]
+    assert min(predicted) == predicted[0]
+    assert answer["best"]["overrides"]["train.microbatches"] == "4"
+    assert (answer["candidates"], answer["measured"], answer["verified"]) == (5, 5, True)
+    # The pauses alone take 340 and 160 ms.
+    assert 1.3 < answer["gain"]["ratio"] < 2.4 and answer["gain"]["pairs"] == 3
+    assert "as fast as the starting set-up; the 95% interval is" in tune.text
+
+    (best,), trials = expbench.load(answer["best"]["folder"]), TuningState.read(Path("out")).trials
+    searching = [expbench.load(f"out/{each.folder}")[0] for each in trials if not each.is_fresh]
+    latest = max(launch.started_at for each in searching for launch in each.launches)
+    assert min(launch.started_at for launch in best.launches) > latest
+    assert answer["best"]["step_ms"] == best.step_ms.mean and best.verification.passed
+
+    again = job_of(*(x for x in shlex.split(answer["best"]["command"])[1:] if "hydra" not in x))
+    assert again.launches[0].losses == best.launches[0].losses
+
+    opened(browser, Path("out").absolute())
+    assert "train.microbatches=4" in texts(browser, ".answer")[0]
+    assert texts(browser, "figure:has(.point) figcaption")[0] == "Speed against memory"
+    assert {"best", "starting set-up", "fits"} <= set(texts(browser, ".legendtext"))
+
+
+def test_running_out_of_memory_rules_out_those_that_need_more(tune):
+    answer = tune(*tunable("hungry"), "train.microbatches=2,1,4,8", *QUICKEST)
+    assert reasons(answer) == {"2": "oom", "1": "needs_more"}
+    assert answer["best"]["overrides"]["train.microbatches"] == "4" and answer["gain"] is None
+    assert 1 not in {each.job.microbatches for each in expbench.load("out")}
+    assert "the starting set-up is one that ran out of memory" in tune.text
+
+
+def test_if_nothing_fits_it_names_a_limit_in_which_the_closest_does(tune):
+    space = *tunable("plain"), "train.microbatches=1,4,16", *QUICKEST
+    assert tune(*space, "tune.memory_gib=1e-5", expecting=1)["best"] is None
+    assert "The closest is train.microbatches=16, which took" in tune.text
+    (limit,) = re.findall(r"It would fit in (tune.memory_gib=\S+)\.", tune.text)
+
+    Path("out").rename("first")
+    answer = tune(*space, limit)
+    assert answer["best"]["overrides"]["train.microbatches"] == "16"
+    assert answer["best"]["peak_bytes"] <= float(limit.partition("=")[2]) * 2**30
+    assert reasons(answer).keys() == {"1", "4"}
+
+
+def test_a_set_up_that_trains_wrongly_cannot_win(tune):
+    model = custom("untied_by_the_pipeline", file="sabotaged")
+    space = "parallelism=pp", "train.microbatches=2,4", "margin_pct=50"
+    answer = tune(*model, *TWO_RANKS, *SHORT, *space, expecting=1)
+    assert answer["best"] is None and "mismatch" in reasons(answer).values()
+
+
+def test_it_tunes_the_flags_of_a_script(tune):
+    flags = "+script.flags.ms=150,1,300", "+script.flags.fault='',raises"
+    answer = tune(f"script.path='{SCRIPT}'", "world_size=2", *SHORT, *flags, "margin_pct=50")
+    assert answer["best"]["overrides"]["script.flags.ms"] == "1" and not answer["verified"]
+    assert {each["overrides"]["script.flags.fault"] for each in answer["ruled_out"]} == {"raises"}
+    assert "a script has no reference" in tune.text and "expbench export" not in tune.text
+
+
+def test_absent_hardware_is_ranked_by_prediction_in_a_space_that_computes_the_same(tune, command):
+    job = "model.args.layers=2", "world_size=2", "train.batch_size=2", "train.precision=bf16"
+    fixed = "hardware=h100", "compiler=eager", "parallelism.checkpointing=off"
+    answer = tune(*job, *fixed, "hydra.sweep.dir=out")
+    assert (answer["measured"], answer["best"]["folder"]) == (0, None)
+    assert "nothing was run" in tune.text and "by prediction alone" in tune.text
+    assert "has no effect" not in tune.text
+
+    space = Space.read(Path("out"))
+    jobs = [space.job(n) for n, each in enumerate(space.candidates) if not each.conflict]
+    computed = {(x.global_batch_size, x.train.precision, x.train.optimizer) for x in jobs}
+    assert computed == {(4, "bf16", "adamw")} and len(jobs) == answer["candidates"]
+    assert {job.parallelism.name for job in jobs} == {"ddp", "zero1", "fsdp", "tp", "pp"}
+    assert not any(job.compiler.backend or job.parallelism.checkpointing for job in jobs)
+    (same,) = expbench.predict(shlex.split(answer["best"]["command"])[1:])
+    assert same.step_ms == pytest.approx(answer["best"]["step_ms"])
+    assert all(each["step_ms"] >= same.step_ms for each in answer["runners_up"])
+    for subcommand in ("status", "report", "resume"):
+        assert command(subcommand, "out")[0] == 0
+
+
+def test_ctrl_c_loses_nothing_and_resume_finishes(tmp_path, command):
+    words = [EXPBENCH, "tune", *tunable("superlinear"), "train.microbatches=1,4,16", *QUICKEST]
+    with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as driver:
+        wait_until(lambda: (tmp_path / "out/2/result.json").exists(), seconds=120)
+        driver.send_signal(signal.SIGINT)
+        output = driver.communicate()[0]
+    assert driver.returncode == 130 and "Best so far" in output and "expbench resume" in output
+    assert "the best is job" in command("status", "out")[1]
+
+    before = {file: file.read_bytes() for file in tmp_path.glob("out/[01]/samples/launch0/*")}
+    status, output, _ = command("resume", "out")
+    assert status == 0 and re.search(r"Best: job \d \(train.microbatches=4\)", output)
+    assert len(before) >= 4 and before == {file: file.read_bytes() for file in before}
+    assert {each.status for each in expbench.load("out")} == {"ok"}
+    assert "finished already" in command("resume", "out")[1]
+
+
+def test_a_launch_is_stopped_at_the_budget_and_more_time_finishes_the_search(tune, command):
+    flags = "+script.flags.ms=1000,1", "+script.flags.samples=64"
+    answer = tune(f"script.path='{SCRIPT}'", *SHORT, *flags, "budget_s=3", expecting=1)
+    assert answer["measured"] == 0 and "expbench resume DIR budget_s=" in tune.text
+    status, output, _ = command("resume", "out", "budget_s=20")
+    assert status == 0 and "(script.flags.ms=1)" in output.partition("Best:")[2]
+
+
+def on_cluster(*overrides):
+    model = from_file("superlinear", file="tunable")
+    return "tune", *model, *TWO_RANKS, *SHORT, "train.microbatches=1,4", *QUICKEST, *overrides
+
+
+@needs_slurm
+def test_under_slurm_the_search_has_one_allocation(slurm):
+    output = slurm.run(*on_cluster("cluster=slurm", "cluster.ranks_per_node=1"))
+    assert "the best is job" in output and "Best: job 2 (train.microbatches=4)" in output
+    results = slurm.results()
+    assert len(results) == 4 and len({each.environment.slurm_job for each in results}) == 1
+
+
+@needs_hosts
+def test_it_runs_over_ssh(login):
+    assert "Best: job 2 (train.microbatches=4)" in login.run(*on_cluster(*over("ssh", login)))
+    assert all(len(each.environment.nodes) == 2 for each in login.results())
+
+
+@pytest.mark.parametrize(
+    ("overrides", "fix"),
+    [
+        ("budget_s=10,20", "give it one value"),
+        ("tune.memory_gib=-1", "tune.memory_gib=-1"),
+        (f"script.path={SCRIPT}", "list them"),
+        (f"script.path={SCRIPT} +script.flags.ms=1,2 hardware=h100", "leave hardware out"),
+        ("cluster=external", "cluster=local, slurm"),
+        ("task=collectives world_size=2,4", "sweep it with -m"),
+        ("train.batch_size=max train.global_batch_size=8", "only one of them"),
+        ("hydra/sweeper=optuna", "remove hydra/sweeper"),
+    ],
+)
+def test_bad_input_names_its_fix(command, overrides, fix):
+    status, _, errors = command("tune", *overrides.split())
+    assert status == 2 and fix in errors and not Path("outputs").exists()
+
+
+def test_the_largest_batch_fits_and_the_next_does_not(job_of):
+    model = custom("plain", file="tunable")
+    found = job_of(*model, "train.batch_size=max", "tune.memory_gib=0.01")
+    size = found.job.batch_size
+    assert f"train.batch_size={size} " in found.command + " "
+    assert found.throughput.samples_per_step == 2 * size
+    larger = job_of(*model, f"train.batch_size={size + 1}")
+    assert found.memory.peak_bytes <= 0.01 * 2**30 < larger.memory.peak_bytes
+
+
+@pytest.mark.parametrize(("model", "size", "warns"), [("hungry", 4, False), ("picky", 5, True)])
+def test_the_largest_batch_stops_below_a_failure(job_of, model, size, warns):
+    found = job_of(*custom(model, file="tunable"), "train.batch_size=max", "train.microbatches=2")
+    assert found.job.batch_size == 2 * size
+    assert ("batch_not_limited_by_memory" in found.warning_kinds) == warns
+
+
+def test_a_limit_that_no_batch_meets_is_an_error_and_one_without_a_search_a_warning(bench):
+    settings = *custom("plain", file="tunable"), "tune.memory_gib=1e-6"
+    largest, fixed = bench(*settings, "train.batch_size=max,2")
+    assert largest.status == "oom" and "raise tune.memory_gib" in largest.error.message
+    assert fixed.status == "ok" and "tune.memory_gib has no effect" in " ".join(fixed.warnings)

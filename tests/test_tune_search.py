@@ -1,0 +1,112 @@
+"""The search of `expbench tune`, on made-up costs whose best is found by trying all."""
+
+import math
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from expbench.config.machine import Hardware
+from expbench.results.prediction import Prediction, Traits
+from expbench.results.tuning import Candidate
+from expbench.tuning.batch_size import Attempt, largest_batch
+from expbench.tuning.prediction_order import PredictionOrder
+from expbench.tuning.space import KEYS, meshes, variants
+from expbench.tuning.surrogate import Observation, Prior, Similarity, Surrogate
+
+GRID = [
+    {"strategy": strategy, "microbatches": str(count), "recompute": recompute}
+    for strategy, count, recompute in product(("ddp", "fsdp", "pp"), (1, 2, 4, 8), ("off", "all"))
+]
+PRIOR = Prior(5, 0.05, (0.01,), parts={"compute": 0.6, "communication": 1.3})
+
+
+@given(
+    unit=st.integers(1, 8),
+    fixed=st.integers(0, 10**6),
+    slope=st.integers(1, 10**5),
+    power=st.sampled_from([1, 2]),
+    most=st.integers(0, 250),
+    crashes=st.booleans(),
+)
+def test_the_largest_batch_is_exact_in_few_attempts(unit, fixed, slope, power, most, crashes):
+    def peak(size):
+        return fixed + slope * size**power
+
+    def attempt(size):
+        tried.append(size)
+        if crashes:  # well below the limit
+            return Attempt(peak(size) if size <= most * unit else None, 1e15)
+        return Attempt(peak(size), peak(most * unit))
+
+    tried = []
+    assert largest_batch(unit, attempt) == most * unit
+    assert len(tried) == len(set(tried)) <= 20
+
+
+def parts(settings):
+    gathers = int(settings["microbatches"]) if settings["strategy"] == "fsdp" else 1
+    return {
+        "compute": 100 * (1.3 if settings["recompute"] == "all" else 1),
+        "communication": {"ddp": 10, "fsdp": 15, "pp": 1}[settings["strategy"]] * gathers,
+    }
+
+
+def test_four_measurements_correct_a_link_that_is_eight_times_slower_than_assumed():
+    truth = [parts(each)["compute"] + 8 * parts(each)["communication"] for each in GRID]
+    seen = [Observation(n, truth[n]) for n in (0, 8, 12, 17)]
+    found = Surrogate(Similarity(GRID), list(map(parts, GRID)), PRIOR, seen)
+    assert np.exp(found.mean) == pytest.approx(truth, rel=0.06)
+
+
+def test_a_missing_prediction_is_inferred_from_those_that_differ_in_one_setting():
+    def peak(each):
+        return 800 / int(each["microbatches"]) * (0.3 if each["recompute"] == "all" else 1)
+
+    similarity = Similarity(GRID)
+    near = similarity.changes_from(0) <= 1
+    known = [{"peak": peak(x)} if is_near else None for x, is_near in zip(GRID, near, strict=True)]
+    found = Surrogate(similarity, known, PRIOR, [])
+    assert near.sum() == 7
+    assert np.exp(found.mean) == pytest.approx(list(map(peak, GRID)), rel=0.01)
+
+
+def test_predicting_best_first_finds_the_best_that_fits_early_and_skips_none(resolved):
+    keys = "parallelism", "train.microbatches", "parallelism.checkpointing"
+    grid = list(product(("ddp", "fsdp"), ("1", "2", "4", "8"), ("off", "all")))
+    settings = [dict(zip(keys, each, strict=True)) for each in grid]
+    candidates = [Candidate(each, "", settings=each) for each in settings]
+    jobs = [resolved("train.batch_size=8", *map("=".join, each.items())) for each in settings]
+    order, visited = PredictionOrder(candidates, jobs, limit=30), []
+    for stage in (order.first, order.rest):
+        for index in stage():
+            strategy, count, recompute = grid[index]
+            peak = (40 if strategy == "ddp" else 5) + (20 if recompute == "all" else 80) / int(
+                count
+            )
+            speed = 100 / (10 + int(count) + 5 * (recompute == "all"))
+            candidates[index].prediction = Prediction(
+                overrides={}, status="ok", hardware="", peak_bytes=peak, samples_per_s=speed
+            )
+            visited.append(index)
+        if stage == order.first:
+            assert grid.index(("fsdp", "4", "off")) in visited and len(visited) <= 8
+    assert sorted(visited) == list(range(len(grid)))
+
+
+def test_the_automatic_space_has_every_kind_of_setting_and_only_known_keys(resolved):
+    shape = "world_size=8", "train.global_batch_size=64"
+    traits = Traits(blocks=8, reads_tokens=True, has_indexed_dataset=True)
+    machine, varied = Hardware(cores=8, cpus=16), set()
+    found = list(meshes(resolved(*shape, hardware=machine), traits, ()))
+    assert len(found) == 6 * 3 + 4  # splits of 8 with several replicas, and with one
+    for mesh in found:
+        assert 8 % math.prod(int(mesh.get(f"parallelism.{x}", 1)) for x in ("tp", "pp")) == 0
+    for mesh in (found[0], found[2], {"parallelism": "pp"}, {"parallelism": "tp"}):
+        job = resolved("world_size=2", shape[1], *map("=".join, mesh.items()))
+        varied.update(*variants(job, traits, ()))
+        assert not any("compiler" in each for each in variants(job, traits, ["compiler"]))
+    axes = {f"parallelism.{name}" for name in ("tp", "pp", "cp", "ep", "replicate")}
+    assert varied == {*KEYS, "compiler"} - axes
