@@ -7,13 +7,13 @@ EXTRAS ?= dev
 test_files = $(patsubst %,tests/test_%.py,$(1))
 CORE_TESTS := $(call test_files,adapters compat pipeline strategies verify)
 FAST_TESTS := $(call test_files,compare compat config dims estimate extending hangs metrics nodes pipeline \
-	statistics summary trace_files trace_rules traces verify)
+	statistics summary trace_files trace_rules traces tune_search verify)
 FLOOR := WORKERS=2 VENV=.venv-floor EXTRAS=test CONSTRAINTS=constraints-floor.txt
 PYTHON314 ?= $(or $(shell command -v python3.14),.python3.14/bin/python3.14)
 LATEST := WORKERS=2 VENV=.venv-latest EXTRAS=test,timm CONSTRAINTS=constraints-latest.txt PYTHON=$(PYTHON314)
 BENCHMARKS ?= sweep_speed driver_cost planning_speed timing_error script_overhead tuned_defaults trace_speed \
 	advice ab_accuracy slow_link pipeline_cuts sharded_memory memory_savings faults \
-	prediction_speed prediction_calibrated prediction_accuracy
+	prediction_speed prediction_calibrated prediction_accuracy tune_search export_speed
 
 WHEELS ?= wheels
 

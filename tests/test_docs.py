@@ -13,7 +13,9 @@ from expbench.config.compose import Composer
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Other tests run these against real clusters, libraries and folders. Here they need only compose.
-NEEDS_MORE = re.compile(r"cluster=(slurm|ssh|ec2)|model=(hf|timm|torchbench)\b|outputs/FOLDER")
+NEEDS_MORE = re.compile(
+    r"cluster=(slurm|ssh|ec2)|model=(hf|timm|torchbench)\b|outputs/FOLDER|^ tune "
+)
 TINY = ("model.size=tiny", "device=cpu", "train.steps=2", "train.warmup=1")
 OWN_FILES = re.compile(r"```\w+\n# (\S+\.(?:py|yaml))\n(.*?)```", re.DOTALL)
 

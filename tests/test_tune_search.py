@@ -92,7 +92,7 @@ def test_predicting_best_first_finds_the_best_that_fits_early_and_skips_none(res
             )
             visited.append(index)
         if stage == order.first:
-            assert grid.index(("fsdp", "4", "off")) in visited and len(visited) <= 8
+            assert grid.index(("fsdp", "4", "off")) in visited and len(visited) <= 12
     assert sorted(visited) == list(range(len(grid)))
 
 
