@@ -17,7 +17,7 @@ def boot(cluster: Cluster, archive: bytes | None, module: str = RUNNER) -> tuple
     The script goes in on standard input, where no login shell reads it and `ps` does not show it.
     """
     lines = [*_exports(cluster), *_folder(archive), *setup_lines(cluster.setup)]
-    lines += [f"python={_expanded(cluster.python)}"] if cluster.python else []
+    lines += [f"python={expanded(cluster.python)}"] if cluster.python else []
     script = os.fsencode("\n".join([*lines, f'"$python" -P -u -m {module}\n']))
     return ["bash", "-c", f'eval "$(head -c {len(script)})"'], script + (archive or b"")
 
@@ -55,5 +55,5 @@ def _folder(archive: bytes | None) -> Iterator[str]:
     yield f'cd "$project" && head -c {len(archive)} | tar -xzmo -f - || exit'
 
 
-def _expanded(path: str) -> str:
+def expanded(path: str) -> str:
     return f'"$HOME"/{quote(path[2:])}' if path.startswith("~/") else quote(path)

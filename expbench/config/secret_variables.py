@@ -25,7 +25,7 @@ from expbench.config.secrets import (
     secrets_in,
 )
 
-_MAY_HOLD_SECRETS = (
+MAY_HOLD_SECRETS = (
     *("env", "model.args", "model.sizes", "script.args", "script.flags", "cluster.setup"),
     *(f"cluster.{command}_options" for command in ("sbatch", "srun", "mpirun", "ssh")),
 )
@@ -147,4 +147,4 @@ def _leaves(tree: dict[Any, Any]) -> Iterator[list[Any]]:
 
 
 def _settings(job: Job) -> dict[str, Any]:
-    return {key: value for key in _MAY_HOLD_SECRETS if (value := attrgetter(key)(job))}
+    return {key: value for key in MAY_HOLD_SECRETS if (value := attrgetter(key)(job))}

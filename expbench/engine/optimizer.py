@@ -13,7 +13,7 @@ from expbench.models.workload import Workload, WorkloadError
 from expbench.parallel.zero import ShardedOptimizer
 
 # Adam's usual 1e-8 is zero in fp16, and so is the square of a gradient under about 2e-4.
-_FP16_ADAM_EPS = 1e-4
+FP16_ADAM_EPS = 1e-4
 
 
 def build_optimizers(
@@ -85,7 +85,7 @@ def _adam(parameters: list[nn.Parameter], train: Train) -> Optimizer:
     return adam(
         parameters,
         lr=train.lr,
-        eps=_FP16_ADAM_EPS if has_fp16 else 1e-8,
+        eps=FP16_ADAM_EPS if has_fp16 else 1e-8,
         fused=True if train.fused_optimizer and can_fuse else None,
     )
 

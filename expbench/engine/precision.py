@@ -14,8 +14,8 @@ from expbench.models.nested import map_tensors
 from expbench.parallel.dtypes import DTYPES
 
 # Under float8, what is not a converted linear layer runs in bf16.
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16, "float8": torch.bfloat16}
-_ATTENTION_BACKENDS = {
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16, "float8": torch.bfloat16}
+ATTENTION_BACKENDS = {
     "math": SDPBackend.MATH,
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -30,14 +30,14 @@ def storage_dtype(job: Job) -> torch.dtype | None:
 
 
 def autocast(job: Job, cache_enabled: bool = True) -> AbstractContextManager[Any]:
-    if (dtype := _AUTOCAST.get(job.train.precision)) is None:
+    if (dtype := AUTOCAST.get(job.train.precision)) is None:
         return nullcontext()
     return torch.autocast(job.device, dtype, cache_enabled=cache_enabled)
 
 
 def compute_dtype(job: Job, model: nn.Module) -> str:
     """The dtype of matrix multiplications, which determines the device's peak FLOPS."""
-    if job.train.precision in _AUTOCAST:
+    if job.train.precision in AUTOCAST:
         return job.train.precision
     name = job.parallelism.param_dtype if job.parallelism.shards_parameters else None
     if name is None:
@@ -96,9 +96,9 @@ def tf32_switches(job: Job) -> list[bool]:
 
 
 def any_attention_backend() -> AbstractContextManager[Any]:
-    return sdpa_kernel([*_ATTENTION_BACKENDS.values(), SDPBackend.OVERRIDEABLE])
+    return sdpa_kernel([*ATTENTION_BACKENDS.values(), SDPBackend.OVERRIDEABLE])
 
 
 def attention_backend(job: Job) -> AbstractContextManager[Any]:
-    backend = _ATTENTION_BACKENDS.get(job.train.attention)
+    backend = ATTENTION_BACKENDS.get(job.train.attention)
     return nullcontext() if backend is None else sdpa_kernel(backend)

@@ -49,30 +49,38 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 def split_batch(workload: Workload, job: Job, replica: int) -> Split:
     """The microbatches of one data-parallel rank."""
-    assert workload.batch is not None
-    generator = torch.Generator().manual_seed(replica_seed(job, replica))
-    batch = as_batch(workload.batch(job.batch_size, generator))
-    rows, first, size = job.batch_size, 0, job.batch_size // job.microbatches
-    remake: Callable[[int], Any] | None = partial(_flipped, workload.batch, generator)
-    if isinstance(workload.batch, GlobalBatch):
-        rows, first, remake = job.global_batch_size, replica * rows, workload.batch.remake
-    elif job.model.builder.startswith("expbench.") and not job.model.is_custom:
-        remake = None  # our own batches have their samples on dim 0
-
-    try:
-        layout = _find_layout(batch, rows, size, remake)
-    except Ragged:
+    batch, layout, remake = laid_out_batch(workload, job, replica)
+    is_global, size = isinstance(workload.batch, GlobalBatch), job.batch_size // job.microbatches
+    if layout is None:
         assert remake is not None
-        made = (
-            [batch] if size == rows else [as_batch(remake(size)) for _ in range(job.microbatches)]
-        )
-        return Split(made, [])
+        if size == (job.global_batch_size if is_global else job.batch_size):
+            return Split([batch], [])
+        return Split([as_batch(remake(size)) for _ in range(job.microbatches)], [])
+    first = replica * job.batch_size if is_global else 0
     starts = range(first, first + job.batch_size, size)
     parts = [map_tensors(_own_copy, layouts.cut(batch, layout, start, size)) for start in starts]
     assert isinstance(layout, dict)
     if layout[0] is Held.ITEMS and not workload.step:  # a list of samples is one argument
         parts = [Batch((inputs,), targets) for inputs, targets in parts]
     return Split(parts, list(layouts.sample_shapes(batch.inputs, layout[0])))
+
+
+def laid_out_batch(
+    workload: Workload, job: Job, replica: int
+) -> tuple[Batch, Layout | None, Callable[[int], Any] | None]:
+    """An uncut batch, its layout (None if it is ragged), and what makes one of another size."""
+    assert workload.batch is not None
+    generator = torch.Generator().manual_seed(replica_seed(job, replica))
+    batch, rows = as_batch(workload.batch(job.batch_size, generator)), job.batch_size
+    remake: Callable[[int], Any] | None = partial(_flipped, workload.batch, generator)
+    if isinstance(workload.batch, GlobalBatch):
+        rows, remake = job.global_batch_size, workload.batch.remake
+    elif job.model.builder.startswith("expbench.") and not job.model.is_custom:
+        remake = None  # our own batches have their samples on dim 0
+    try:
+        return batch, _find_layout(batch, rows, job.batch_size // job.microbatches, remake), remake
+    except Ragged:
+        return batch, None, remake
 
 
 def as_batch(returned: Any, maker: str = "Workload.batch") -> Batch:

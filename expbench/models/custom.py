@@ -28,7 +28,7 @@ def build(job: Job) -> Workload:
         case Workload(module=nn.Module()) if made.batch is None or callable(made.batch):
             workload = made
         case (nn.Module() as module, Tensor() | tuple() | list() | Mapping() as inputs):
-            if not _takes_batch_size(factory):
+            if not takes_batch_size(factory):
                 raise WorkloadError(f"{where} returns a batch, so it must take batch_size.")
             workload = Workload(module, GlobalBatch(inputs, remake=partial(_inputs, make)))
         case nn.Module() if lightning.is_lightning(made):
@@ -45,8 +45,8 @@ def build(job: Job) -> Workload:
 
 
 def _call(factory: Callable[..., Any], where: str, args: Mapping[str, Any], size: int) -> Any:
-    arguments = {"batch_size": size} if _takes_batch_size(factory) else {}
-    if _has_target(args):
+    arguments = {"batch_size": size} if takes_batch_size(factory) else {}
+    if has_target(args):
         from hydra.utils import instantiate
 
         return instantiate({"_target_": factory, "_convert_": "all", **args, **arguments})
@@ -60,16 +60,16 @@ def _call(factory: Callable[..., Any], where: str, args: Mapping[str, Any], size
     return factory(**arguments, **args)
 
 
-def _has_target(value: Any) -> bool:
+def has_target(value: Any) -> bool:
     """Whether there is anything for Hydra to instantiate."""
     if isinstance(value, Mapping):
-        return bool({"_target_", "_args_", "_convert_"} & value.keys()) or _has_target(
+        return bool({"_target_", "_args_", "_convert_"} & value.keys()) or has_target(
             [*value.values()]
         )
-    return isinstance(value, list) and any(map(_has_target, value))
+    return isinstance(value, list) and any(map(has_target, value))
 
 
-def _takes_batch_size(factory: Callable[..., Any]) -> bool:
+def takes_batch_size(factory: Callable[..., Any]) -> bool:
     parameters = inspect.signature(factory).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return "batch_size" in parameters or (takes_any and not inspect.isclass(factory))

@@ -176,7 +176,7 @@ class _Collate:
         batch = as_batch((made, None) if isinstance(made, Mapping | Tensor) else made, maker)
         tokens = workload.count_tokens(batch) if workload.count_tokens else tokens_in(batch.inputs)
         size = _kept_samples(batch, len(samples))
-        if _is_list_of_samples(batch.inputs, samples) and not workload.step:
+        if is_list_of_samples(batch.inputs, samples) and not workload.step:
             batch = Batch((batch.inputs,), batch.targets)  # one argument
         elements = sum(tensor.numel() for tensor in tensors_in(batch.inputs))
         return Loaded(batch, size, int(tokens), elements, str(shapes_of(batch)))
@@ -192,7 +192,7 @@ def _kept_samples(batch: Batch, given: int) -> int:
     return min(rows) if has_fewer and not (is_time_major or is_listed) else given
 
 
-def _is_list_of_samples(inputs: Any, samples: list[Any]) -> bool:
+def is_list_of_samples(inputs: Any, samples: list[Any]) -> bool:
     """Collating a tuple of positional arguments gives a list too, but not of the samples' own."""
     if not (isinstance(inputs, tuple | list) and len(inputs) == len(samples)):
         return False

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import (
 from expbench.config.schema import Job
 
 # Matrix products and attention, and the collectives that would otherwise be repeated after them.
-_KEPT = re.compile(
+KEPT = re.compile(
     r"aten\.(mm|addmm|bmm|baddbmm|convolution|_scaled_mm|_scaled_dot_product_\w+)\."
     r"|\w+\._?grouped_mm|flex_attention"
     r"|_c10d_functional\.(all_reduce|reduce_scatter_tensor|all_to_all_single)\."
@@ -46,7 +46,7 @@ def _policy(context: object, operator: Any, *_: Any, **__: Any) -> CheckpointPol
 
 @cache
 def _policy_for(operator: Any) -> CheckpointPolicy:
-    is_kept = _KEPT.match(str(operator))
+    is_kept = KEPT.match(str(operator))
     return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
 
 

@@ -26,19 +26,11 @@ def request_key(job: Job) -> str:
 
 def batch_script(jobs: Sequence[Job], log: Path, arguments: Sequence[str]) -> str:
     """Returns a script that runs `python ARGUMENTS` once, on the first node."""
-    if "\\" in str(log) or not str(log).isprintable():
-        raise ConfigError(f"sbatch cannot write to {str(log.parent)!r}: choose a plainer folder.")
     cluster = jobs[0].cluster
-    options = _options(jobs) | {"output": str(log).replace("%", "%%"), "open-mode": "append"}
-    for option in cluster.sbatch_options:
-        name, has_value, value = option.removeprefix("--").partition("=")
-        options[name] = value if has_value else True
-    if "gres" in options and "gpu" in options["gres"]:
-        options.pop("gpus-per-node", None)
     srun = shlex.join(["srun", *option_words(cluster.srun_options)])
     lines = [
         "#!/bin/bash",
-        *(_directive(name, value) for name, value in sorted(options.items())),
+        *directives(jobs, log),
         "",
         *setup_lines(cluster.setup),
         "",
@@ -46,6 +38,26 @@ def batch_script(jobs: Sequence[Job], log: Path, arguments: Sequence[str]) -> st
         f'exec "$python" {shlex.join(arguments)}',
     ]
     return "\n".join(lines) + "\n"
+
+
+def directives(jobs: Sequence[Job], log: Path | None, one_task_per_node: bool = False) -> list[str]:
+    """The #SBATCH lines. Without a `log`, the output goes where sbatch puts it."""
+    if log and ("\\" in str(log) or not str(log).isprintable()):
+        raise ConfigError(f"sbatch cannot write to {str(log.parent)!r}: choose a plainer folder.")
+    cluster = jobs[0].cluster
+    options = _options(jobs)
+    if log:
+        options |= {"output": str(log).replace("%", "%%"), "open-mode": "append"}
+    if one_task_per_node:
+        if "cpus-per-task" in options:
+            options["cpus-per-task"] *= options["ntasks-per-node"]
+        options["ntasks-per-node"] = 1
+    for option in cluster.sbatch_options:
+        name, has_value, value = option.removeprefix("--").partition("=")
+        options[name] = value if has_value else True
+    if "gres" in options and "gpu" in options["gres"]:
+        options.pop("gpus-per-node", None)
+    return [_directive(name, value) for name, value in sorted(options.items())]
 
 
 def _directive(name: str, value: object) -> str:
