@@ -25,6 +25,7 @@ _SUBCOMMANDS = {
     "ab": "ab",
     "predict": "predict",
     "calibrate": "calibrate",
+    "export": "export",
 }
 _TAKE_OVERRIDES = {"doctor", "ab", "predict", "calibrate"}
 

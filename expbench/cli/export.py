@@ -1,0 +1,24 @@
+"""Write a job as a plain PyTorch script for torchrun, and for a Slurm job its sbatch file."""
+
+import shlex
+from argparse import ArgumentParser
+from collections.abc import Sequence
+from pathlib import Path
+
+from expbench.cli.exits import OK
+from expbench.export.command import export_job
+
+
+def export(argv: Sequence[str]) -> int:
+    parser = ArgumentParser(prog="expbench export", description=__doc__)
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder of one job")
+    parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="a .py file")
+    args = parser.parse_args(argv)
+    exported = export_job(args.folder, args.output)
+    print(f"Wrote {args.output}. To run it:", *exported.commands, sep="\n  ")
+    if exported.sbatch:
+        submit = f"sbatch {shlex.quote(str(exported.sbatch))}"
+        print(f"Wrote {exported.sbatch}. To submit it:", submit, sep="\n  ")
+    for note in exported.notes:
+        print(f"note: {note}")
+    return OK

@@ -1,0 +1,104 @@
+"""The code of a built-in model: build_model, make_batch, compute_loss and init_weights."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from expbench.config.schema import Job
+from expbench.export.settings import refusal
+from expbench.export.source import call, literal, render
+from expbench.models import language, llama, slomo, synthetic
+from expbench.models.workload import Workload
+
+_SYNTHETIC = ("toy", "tied", "linear_stack", "gradient_stack")
+_OURS = ("llama:build", "slomo:build", *(f"synthetic:{name}" for name in _SYNTHETIC))
+_TRANSFORMERS = ("bert:build", "bert:build_qa", "gpt2:build", "t5:build", "resnet:build")
+# By the function that made the workload's `batch`.
+_TASKS = ("masked_lm", "causal_lm", "seq2seq_lm", "question_answering", "labelled_images")
+_FIX = "Build it in a factory of your own, and export a job with model=custom"
+
+
+def check_builder(job: Job) -> None:
+    if _builder(job) not in (*_OURS, *_TRANSFORMERS, "hf_named:build"):
+        raise refusal(f"the model {job.model.label}", "its builder needs expbench", _FIX)
+
+
+def model_code(workload: Workload, job: Job) -> str:
+    if _builder(job) in _OURS:
+        file, _, function = _builder(job).partition(":")
+        name = file if function == "build" else function
+        arguments = {key: literal(value) for key, value in job.model.args.items()}
+        return render("built_in", name=name, job=job, args=arguments, copied=_copied(name))
+
+    model: Any = workload.module
+    assert workload.batch is not None
+    task = workload.batch.__qualname__.partition(".")[0]
+    if task not in _TASKS:
+        raise refusal(f"the model {job.model.label}", "its audio inputs need expbench", _FIX)
+    has_images = task == "labelled_images"
+    return render(
+        "transformers",
+        job=job,
+        task=task,
+        model_class=type(model).__name__,
+        config_lines=list(_config_lines(model.config, job)),
+        is_meta=any(parameter.is_meta for parameter in model.parameters()),
+        has_cache=not has_images and hasattr(model.config, "use_cache"),
+        labels=model.num_labels if has_images else model.config.get_text_config().vocab_size,
+        image_shape=inspect.getclosurevars(workload.batch).nonlocals.get("shape"),
+    )
+
+
+def _builder(job: Job) -> str:
+    """Empty for a builder of the user's own."""
+    package, _, rest = job.model.builder.partition("expbench.models.")
+    return "" if package else rest
+
+
+def _copied(name: str) -> str:
+    """The source of the model's classes and functions, with their constants."""
+    if name == "gradient_stack":
+        return inspect.getsource(synthetic.Offset)
+    if not (module := {"llama": llama, "slomo": slomo}.get(name)):
+        return ""
+    constants = [
+        f"{key} = {value!r}"
+        for key, value in vars(module).items()
+        if key.isupper() and isinstance(value, float | tuple)
+    ]
+    definitions = [
+        inspect.getsource(value)
+        for key, value in vars(module).items()
+        if getattr(value, "__module__", "") == module.__name__
+        and key not in ("build", "tp_plan", "prepare_attention")
+    ]
+    if module is llama:
+        definitions.append(inspect.getsource(language.token_loss))
+    return "\n\n".join(["\n".join(constants), *definitions])
+
+
+def _config_lines(config: Any, job: Job) -> Iterator[str]:
+    if job.model.library:
+        from transformers import AutoConfig  # slow, and most models do without it
+
+        published = AutoConfig.from_pretrained(job.model.name, trust_remote_code=False)
+        yield f"config = transformers.AutoConfig.from_pretrained({literal(job.model.name)})"
+        yield from _changes("config", published, config)
+        return
+    arguments = dict(job.model.args)
+    if _builder(job) == "gpt2:build":
+        arguments |= {"bos_token_id": None, "eos_token_id": None}
+    if _builder(job) == "resnet:build":
+        names = ("embedding_size", "hidden_sizes", "depths", "num_labels")
+        arguments = {name: getattr(config, name) for name in names}
+    keywords = {name: literal(value) for name, value in arguments.items()}
+    yield "config = " + call(f"transformers.{type(config).__name__}", **keywords)
+
+
+def _changes(name: str, published: Any, config: Any) -> Iterator[str]:
+    before = published.to_dict()
+    for key, value in config.to_dict().items():
+        if key in config.sub_configs and getattr(config, key) is not None:
+            yield from _changes(f"{name}.{key}", getattr(published, key), getattr(config, key))
+        elif value != before.get(key) and key not in ("dtype", "use_cache") and key[0] != "_":
+            yield f"{name}.{key} = {literal(value)}"

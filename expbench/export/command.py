@@ -1,0 +1,121 @@
+"""Reading a job's folder, and writing its script and sbatch file."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import msgspec
+
+from expbench.analysis.ranking import ranked
+from expbench.config.errors import ConfigError
+from expbench.config.keys import flatten, updated
+from expbench.config.references import source_file
+from expbench.config.schema import Job
+from expbench.config.secret_variables import MAY_HOLD_SECRETS, SecretVariables
+from expbench.export.launch import MARK, Launch, launch_of, sbatch_text, torchrun_commands
+from expbench.export.settings import exportable
+from expbench.export.source import SECRET_REFERENCE
+from expbench.results.collection import read_folder
+from expbench.results.directory import RunDirectory, write_atomically
+from expbench.results.schema import OPEN, Result
+from expbench.results.units import counted
+
+_HEAD_BYTES = 4096  # where a file that export wrote has its mark
+
+
+@dataclass(frozen=True)
+class Exported:
+    commands: list[str]
+    sbatch: Path | None
+    notes: list[str]
+
+
+def export_job(folder: Path, script: Path) -> Exported:
+    """Writes nothing unless all of it can be written."""
+    job, result = _read(folder)
+    job = exportable(job)
+    sbatch = script.with_suffix(".sbatch") if job.cluster.name == "slurm" else None
+    _check_destination(script, sbatch, job)
+    launch = launch_of(job, result)
+    commands = torchrun_commands(job, launch, script)
+    files = {sbatch: sbatch_text(job, launch, script)} if sbatch else {}
+
+    docstring = list(_docstring(job, result, torchrun_commands(job, launch, Path(script.name))))
+    writer = import_module("expbench.export.script")  # it imports torch
+    files[script], notes = writer.script_text(job, launch, docstring)
+    notes += _notes(job, launch)
+    for file, text in files.items():
+        write_atomically(file, text.encode(errors="surrogateescape"))
+    return Exported(commands, sbatch, notes)
+
+
+def _read(folder: Path) -> tuple[Job, Result]:
+    directory = RunDirectory(folder)
+    if not directory.result_file.is_file():
+        results, _ = read_folder(folder)
+        finished = [result for result in results if result.status == "ok"]
+        best = next(iter(ranked(finished) or finished), None)
+        which = "the fastest is" if best else "none has finished, and the first is"
+        example = shlex.quote(str(folder / (best or results[0]).name))
+        raise ConfigError(f"{folder} holds a sweep: name one job's folder ({which} {example}).")
+    result = directory.read_result()
+    if result.status not in ("ok", "cancelled", *OPEN):
+        raise ConfigError(f"The job in {folder} has status {result.status}: export one that is ok.")
+    try:
+        stored = flatten(directory.read_job())
+    except (OSError, msgspec.DecodeError) as error:
+        reason = " ".join(str(error).split())
+        raise ConfigError(f"Cannot read {directory.job_file} ({reason}): run it again.") from None
+    # The result has the values that were chosen at launch, and job.yaml the names of the secrets.
+    keys = set(MAY_HOLD_SECRETS) - {"model.sizes"}
+    job = updated(result.job, {key: stored[key] for key in keys})
+    sizes = (job.world_size, job.train.batch_size, job.train.global_batch_size)
+    if job.task == "train" and not all(isinstance(size, int) for size in sizes):
+        raise ConfigError(f"The job in {folder} has no sizes yet: export it once it has run.")
+    return updated(job, SecretVariables().of_job(job).stored_settings), result  # as from 0.1
+
+
+def _check_destination(script: Path, sbatch: Path | None, job: Job) -> None:
+    if script.suffix != ".py" or script.is_dir() or not script.parent.is_dir():
+        raise ConfigError(f"Cannot write {script}: give --output a .py file in an existing folder.")
+    model_file = source_file(job.model.factory or "") if job.model.is_custom else None
+    if model_file and model_file.resolve() == script.resolve():
+        raise ConfigError(f"{script} is the model's own file: give --output another name.")
+    for file in filter(None, (script, sbatch)):
+        if file.exists() and not (file.is_file() and _is_replaceable(file)):
+            raise ConfigError(f"{file} exists, and is no export: give --output another name.")
+
+
+def _is_replaceable(file: Path) -> bool:
+    with file.open("rb") as stream:
+        head = stream.read(_HEAD_BYTES)
+    return not head or MARK.encode() in head
+
+
+def _docstring(job: Job, result: Result, commands: list[str]) -> Iterator[str]:
+    ranks = counted(job.processes, f"{job.device} rank")
+    yield f"Trains {job.model.label} on {ranks}, with parallelism {job.parallelism.name}."
+    yield ""
+    measured = "The job has not been measured."
+    if result.step_ms and (environment := result.environment):
+        hardware = environment.cpu if job.device == "cpu" else environment.device
+        measured = f"The job's mean step took {result.step_ms.mean:.2f} ms on {hardware}."
+    yield from textwrap.wrap(f"{MARK}. {measured} To run it:", 96)
+    yield ""
+    yield from (f"    {command}" for command in commands)
+
+
+def _notes(job: Job, launch: Launch) -> Iterator[str]:
+    cluster = job.cluster
+    texts = str([job.env, job.model.args, cluster.setup, cluster.srun_options])
+    if secrets := sorted(set(SECRET_REFERENCE.findall(texts))):
+        yield f"Secrets are not written: export {' and '.join(secrets)} before you run it."
+    if cluster.name == "slurm":
+        return
+    if len(launch.ranks) > 1:
+        yield "Run it on each node, with NODE counted from 0 and the address of node 0 in FIRST_NODE."
+    if cluster.name != "local" and (cluster.setup or cluster.export):
+        yield "cluster.setup and cluster.export are not in the script: apply them on each node."

@@ -1,0 +1,161 @@
+"""What the script needs to know about a job's model. Finding out takes building it once."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from expbench.config.errors import ConfigError
+from expbench.config.keys import updated
+from expbench.config.references import load_reference
+from expbench.config.schema import Job
+from expbench.config.secret_variables import mask_for, with_secrets
+from expbench.engine.optimizer import parameters_of, sparse_parameters
+from expbench.engine.precision import compute_dtype, storage_dtype
+from expbench.export import built_in
+from expbench.export.batches import BatchCode, batch_code, default_loss_code
+from expbench.export.factory import factory_code
+from expbench.export.settings import refusal
+from expbench.export.source import attribute, literal
+from expbench.export.tensor_plan import TensorPlan, tensor_plan
+from expbench.models.blocks import block_names, part_names
+from expbench.models.lightning import is_lightning
+from expbench.models.workload import Workload
+from expbench.parallel.parameters import replace_parameters
+
+
+@dataclass(frozen=True)
+class ModelCode:
+    definitions: str  # build_model, and for a built-in model all that it needs
+    is_workload: bool  # whether build_model returns the user's Workload
+    fields: frozenset[str]  # those of the Workload that are set
+    batch: BatchCode
+    loss: str  # of `output` and `targets`
+    blocks: str | None
+    block_count: int
+    parts: list[str]  # what a Workload.step may call by itself
+    tp: TensorPlan | None
+    is_meta: bool
+    has_private_reset: bool
+    has_scalars: bool
+    returns_optimizers: bool
+    has_fp16_weights: bool
+    has_complex_weights: bool
+    has_loss_module: bool
+    needs_scaler: bool
+
+
+def model_code(job: Job) -> ModelCode:
+    if not job.model.is_custom:
+        built_in.check_builder(job)
+    typed, _ = with_secrets(Job(model=updated(job.model, {"sizes": {}})))
+    typed = updated(job, {"model.args": typed.model.args})
+    try:
+        with redirect_stdout(sys.stderr), torch.random.fork_rng(devices=[]):
+            return _describe(load_reference(job.model.builder)(typed), job)
+    except ConfigError:
+        raise
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
+        reason = mask_for(typed)(f"{type(error).__name__}: {error}").strip().partition("\n")[0]
+        fix = "Export from the folder and the environment that the job ran in"
+        raise refusal(job.model.label, f"building it here raised {reason}", fix) from error
+
+
+def _describe(workload: Workload, job: Job) -> ModelCode:
+    _check(workload, job)
+    model, blocks, batch = workload.module, block_names(workload), batch_code(workload, job)
+    parameters, stored = list(model.parameters()), storage_dtype(job)
+    is_meta = any(tensor.is_meta for tensor in (*parameters, *model.buffers()))
+    has_fp16_weights = any((stored or p.dtype) == torch.float16 for p in parameters)
+    needs_scaler = (
+        compute_dtype(job, model) == "fp16" and not has_fp16_weights and (not workload.step)
+    )
+    if needs_scaler and (job.dims.tp > 1 or job.parallelism.data == "simple_fsdp"):
+        reason = "torch's gradient scaler does not serve this parallelism"
+        raise refusal("fp16", reason, "Export a job with bf16")
+    is_custom = job.model.is_custom
+    return ModelCode(
+        definitions=factory_code(job) if is_custom else built_in.model_code(workload, job),
+        is_workload=is_custom and batch.source != "global",
+        fields=frozenset(name for name, value in vars(workload).items() if value is not None),
+        batch=batch,
+        blocks=_blocks_code(model, blocks),
+        block_count=len(blocks),
+        parts=[attribute("model", name) for name in part_names(model)] if workload.step else [],
+        tp=tensor_plan(workload, blocks, job) if job.dims.tp > 1 else None,
+        is_meta=is_meta,
+        has_private_reset=any(hasattr(each, "_reset_parameters") for each in model.modules()),
+        has_scalars=any(parameter.ndim == 0 for parameter in parameters),
+        has_fp16_weights=has_fp16_weights,
+        has_complex_weights=any(parameter.is_complex() for parameter in parameters),
+        has_loss_module=isinstance(workload.loss, nn.Module),
+        needs_scaler=needs_scaler,
+        # These two come last, since they may replace the parameters.
+        returns_optimizers=_returns_optimizers(workload, job),
+        loss=_loss_code(workload, batch, job),
+    )
+
+
+def _check(workload: Workload, job: Job) -> None:
+    model = workload.module
+    if is_lightning(model) or any(map(is_lightning, model.children())):
+        fix = "Return a plain module from the factory"
+        raise refusal("a LightningModule", "it trains through expbench's adapter", fix)
+    if any(map(is_lazy, model.parameters())):
+        raise refusal("lazy modules", "they have no shapes yet", "Call the model in your factory")
+    if workload.step and (job.parallelism.data != "none" or job.dims.tp > 1):
+        reason = "expbench works out while it runs which of the step's modules to synchronize"
+        fix = "Export a job with parallelism=single, or give the Workload a loss and no step"
+        raise refusal(f"Workload.step under parallelism={job.parallelism.name}", reason, fix)
+    has_own = workload.optimizer or workload.optimizers
+    if sparse_parameters(model) and job.train.optimizer != "sgd" and not has_own:
+        fix = "Give the Workload `optimizers`, or export a job with train.optimizer=sgd"
+        raise refusal("sparse embeddings", "Adam does not take their gradients", fix)
+
+
+def _returns_optimizers(workload: Workload, job: Job) -> bool:
+    """Whether the Workload makes a list of them. Raises if they would miss the sharded weights."""
+    model, make = workload.module, workload.optimizers or workload.optimizer
+    if make is None:
+        return False
+    earlier = set()
+    if job.parallelism.shards_parameters or job.dims.tp > 1:
+        earlier = set(model.parameters())
+        replace_parameters(model, lambda tensor: tensor)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    made: Any = make(model if workload.optimizers else trained)  # type: ignore[arg-type]
+    is_list = isinstance(made, Iterable)
+    if earlier.intersection(parameters_of(made if is_list else [made])):
+        reason = "it holds the parameters from before sharding"
+        raise refusal("the Workload's optimizer", reason, "Build it from its argument")
+    return is_list
+
+
+def _loss_code(workload: Workload, batch: BatchCode, job: Job) -> str:
+    if job.model.builder == "expbench.models.llama:build":
+        return "token_loss(output, targets)"
+    if not job.model.is_custom:
+        return "compute_loss(output, targets)"
+    if workload.loss or workload.step:
+        return "workload.loss(output, targets)"
+    return default_loss_code(workload.module, batch.example)
+
+
+def _blocks_code(model: nn.Module, names: Sequence[str]) -> str | None:
+    if not names:
+        return None
+    blocks = list(map(model.get_submodule, names))
+    lists = {path: model.get_submodule(path) for path in (x.rpartition(".")[0] for x in names)}
+    are_lists = all(isinstance(each, nn.ModuleList | nn.Sequential) for each in lists.values())
+    if are_lists and blocks == [child for each in lists.values() for child in each.children()]:
+        return "[" + ", ".join(f"*{attribute('model', path)}" for path in lists) + "]"
+    classes = sorted({type(block).__name__ for block in blocks})
+    if blocks == [module for module in model.modules() if type(module).__name__ in classes]:
+        test = f"in {literal(classes)}" if classes[1:] else f"== {literal(classes[0])}"
+        return f"[module for module in model.modules() if type(module).__name__ {test}]"
+    return f"[model.get_submodule(name) for name in {literal(list(names))}]"
