@@ -1,17 +1,21 @@
 """The code of a built-in model: build_model, make_batch, compute_loss and init_weights."""
 
+import ast
 import inspect
+import re
 from collections.abc import Iterator
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from expbench.config.schema import Job
 from expbench.export.settings import refusal
 from expbench.export.source import call, literal, render
-from expbench.models import language, llama, slomo, synthetic
+from expbench.models import experts, grouped, language, llama, moe, slomo, synthetic
 from expbench.models.workload import Workload
 
 _SYNTHETIC = ("toy", "tied", "linear_stack", "gradient_stack")
-_OURS = ("llama:build", "slomo:build", *(f"synthetic:{name}" for name in _SYNTHETIC))
+_OURS = ("llama:build", "moe:build", "slomo:build", *(f"synthetic:{name}" for name in _SYNTHETIC))
 _TRANSFORMERS = ("bert:build", "bert:build_qa", "gpt2:build", "t5:build", "resnet:build")
 # By the function that made the workload's `batch`.
 _TASKS = ("masked_lm", "causal_lm", "seq2seq_lm", "question_answering", "labelled_images")
@@ -19,7 +23,7 @@ _FIX = "Build it in a factory of your own, and export a job with model=custom"
 
 
 def check_builder(job: Job) -> None:
-    if _builder(job) not in (*_OURS, *_TRANSFORMERS, "hf_named:build"):
+    if _builder(job) not in (*_OURS, *_TRANSFORMERS, "clip:build", "hf_named:build"):
         raise refusal(f"the model {job.model.label}", "its builder needs expbench", _FIX)
 
 
@@ -28,12 +32,15 @@ def model_code(workload: Workload, job: Job) -> str:
         file, _, function = _builder(job).partition(":")
         name = file if function == "build" else function
         arguments = {key: literal(value) for key, value in job.model.args.items()}
-        return render("built_in", name=name, job=job, args=arguments, copied=_copied(name))
+        weight = arguments.pop("balancing_loss", None)
+        copied = _copied(name)
+        return render("built_in", name=name, job=job, args=arguments, copied=copied, weight=weight)
 
     model: Any = workload.module
     assert workload.batch is not None
-    task = workload.batch.__qualname__.partition(".")[0]
-    if task not in _TASKS:
+    is_clip = _builder(job) == "clip:build"
+    task = "clip" if is_clip else workload.batch.__qualname__.partition(".")[0]
+    if task not in (*_TASKS, "clip"):
         raise refusal(f"the model {job.model.label}", "its audio inputs need expbench", _FIX)
     has_images = task == "labelled_images"
     return render(
@@ -43,8 +50,9 @@ def model_code(workload: Workload, job: Job) -> str:
         model_class=type(model).__name__,
         config_lines=list(_config_lines(model.config, job)),
         is_meta=any(parameter.is_meta for parameter in model.parameters()),
-        has_cache=not has_images and hasattr(model.config, "use_cache"),
+        has_cache=not (has_images or is_clip) and hasattr(model.config, "use_cache"),
         labels=model.num_labels if has_images else model.config.get_text_config().vocab_size,
+        temperature=_clip().TEMPERATURE if is_clip else None,
         image_shape=inspect.getclosurevars(workload.batch).nonlocals.get("shape"),
     )
 
@@ -55,26 +63,40 @@ def _builder(job: Job) -> str:
     return "" if package else rest
 
 
+def _clip() -> ModuleType:
+    return import_module("expbench.models.clip")  # only on use, as it imports transformers
+
+
 def _copied(name: str) -> str:
     """The source of the model's classes and functions, with their constants."""
     if name == "gradient_stack":
         return inspect.getsource(synthetic.Offset)
-    if not (module := {"llama": llama, "slomo": slomo}.get(name)):
+    if name == "slomo":
+        return _source(slomo, without="build")
+    if name not in ("llama", "moe"):
         return ""
-    constants = [
-        f"{key} = {value!r}"
-        for key, value in vars(module).items()
-        if key.isupper() and isinstance(value, float | tuple)
-    ]
-    definitions = [
-        inspect.getsource(value)
-        for key, value in vars(module).items()
-        if getattr(value, "__module__", "") == module.__name__
-        and key not in ("build", "tp_plan", "prepare_attention")
-    ]
-    if module is llama:
-        definitions.append(inspect.getsource(language.token_loss))
-    return "\n\n".join(["\n".join(constants), *definitions])
+    unused = "build TP_PLAN tp_plan prepare_attention"
+    parts = [_source(llama, without=f"{unused} Block" if name == "moe" else unused)]
+    if name == "moe":
+        mixture = re.sub(r"\bllama\.|  # type: ignore\S*", "", _source(moe, without="build"))
+        parts += [
+            _source(grouped).replace("expbench::", "moe::"),
+            _source(experts, without="expert_modules expert_count _holds_experts"),
+            re.sub(r"\(\n +(.*)\n +\)", r"(\1)", mixture),  # shorter lines are wrapped anew
+        ]
+    return "\n\n".join([*parts, inspect.getsource(language.token_loss)])
+
+
+def _source(module: ModuleType, without: str = "") -> str:
+    """All of a module but its docstring, its imports and the named definitions."""
+    text = inspect.getsource(module)
+    dropped: set[int] = set()
+    for index, node in enumerate(ast.parse(text).body):
+        name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else None
+        is_named = getattr(node, "name", name) in without.split()
+        if index == 0 or is_named or isinstance(node, ast.Import | ast.ImportFrom):
+            dropped.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
+    return "\n".join(x for number, x in enumerate(text.split("\n"), 1) if number not in dropped)
 
 
 def _config_lines(config: Any, job: Job) -> Iterator[str]:
@@ -88,6 +110,8 @@ def _config_lines(config: Any, job: Job) -> Iterator[str]:
     arguments = dict(job.model.args)
     if _builder(job) == "gpt2:build":
         arguments |= {"bos_token_id": None, "eos_token_id": None}
+    if _builder(job) == "clip:build":
+        arguments = _clip().config_arguments(arguments)
     if _builder(job) == "resnet:build":
         names = ("embedding_size", "hidden_sizes", "depths", "num_labels")
         arguments = {name: getattr(config, name) for name in names}

@@ -105,7 +105,8 @@ def module_text(docstring: Iterable[str], before_torch: Iterable[str], body: str
     text = "\n\n".join(filter(None, [standard, early, others, body.strip()]))
     text = "\n".join(part for line in text.split("\n") for part in _wrapped(line))
     text = re.sub(r"\n{3,}", "\n\n", text)
-    text = re.sub(r"\n+((?:@.*\n)*(?:def|class|if) )", r"\n\n\n\1", text)
+    text = re.sub(r"\n+((?:[@#].*\n)*(?:def|class|if) )", r"\n\n\n\1", text)
+    text = re.sub(r"(\n .*)\n\n(?=\S)", r"\1\n\n\n", text)  # after a definition too
     described = "\n".join(_string(line)[1:-1].replace('\\"', '"') for line in docstring)
     described = described.replace('"""', '\\"\\"\\"')
     return f'"""{described}\n"""\n\n{text}\n'

@@ -19,14 +19,7 @@ TEMPERATURE = 0.07  # the CLIP paper's initial value; it is not trained here
 def build(job: Job) -> Workload:
     args = job.model.args
     end_of_text = args["vocab_size"] - 1
-    text = {name: args[name] for name in ("vocab_size", "max_position_embeddings")}
-    text |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": end_of_text}
-    vision = {name: args[name] for name in ("image_size", "patch_size")}
-    config = CLIPConfig(
-        text_config=text | _tower(args, "text"),
-        vision_config=vision | _tower(args, "vision"),
-        projection_dim=args["text_width"],
-    )
+    config = CLIPConfig(**config_arguments(args))
     with parameters_on_meta():
         model = CLIPModel(config)
     model.logit_scale.requires_grad_(False)
@@ -38,6 +31,17 @@ def build(job: Job) -> Workload:
         return {"input_ids": tokens, "pixel_values": images}, None
 
     return Workload(model, batch, _contrastive_loss, _init_weights)
+
+
+def config_arguments(args: dict[str, Any]) -> dict[str, Any]:
+    text = {name: args[name] for name in ("vocab_size", "max_position_embeddings")}
+    text |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": args["vocab_size"] - 1}
+    vision = {name: args[name] for name in ("image_size", "patch_size")}
+    return {
+        "text_config": text | _tower(args, "text"),
+        "vision_config": vision | _tower(args, "vision"),
+        "projection_dim": args["text_width"],
+    }
 
 
 def _tower(args: dict[str, Any], name: str) -> dict[str, int]:
