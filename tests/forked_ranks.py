@@ -3,6 +3,7 @@
 Each line of standard input is a job in JSON, and is answered by a line with its exit statuses.
 """
 
+import gc
 import json
 import os
 import runpy
@@ -42,6 +43,7 @@ def run_job(script, ranks, has_expbench):
         import transformers.modeling_layers  # noqa: F401
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
+    gc.freeze()  # or each rank's first collection would copy every page
     pids = [os.fork() or run_rank(script, n, ranks, port, has_expbench) for n in range(ranks)]
     return [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
 

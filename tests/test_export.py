@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import AWKWARD, FACTORIES, custom, edit_result, in_out, needs_slurm, quoted
+from conftest import AWKWARD, FACTORIES, custom, edit_result, from_file, in_out, needs_slurm, quoted
 
 import expbench
 from expbench.config.keys import flatten, updated
@@ -37,7 +37,7 @@ CASES = {
         *words("train.clip_norm=0.01 train.optimizer=sgd train.lr=1 train.seed=3"),
     ),
     "powersgd": (
-        *NET,
+        *("model=toy", *TINY),  # torch's hook does not take NET's scalar parameter
         *words("parallelism.comm_hook=powersgd train.warmup=3 train.precision=fp16"),
     ),
     "zero1": (*NET, *words("parallelism=zero1 train.precision=pure_bf16 train.optimizer=adam")),
@@ -57,6 +57,8 @@ CASES = {
     ),
     "fsdp_tp": (*LLAMA, *words("parallelism=fsdp_tp world_size=4 train.microbatches=2")),
     "bert": ("model=hf_bert", *TINY, "parallelism=fsdp"),
+    "clip": ("model=hf_clip", *TINY, "train.batch_size=2"),
+    "moe": ("model=moe", *LLAMA, "parallelism=fsdp"),
     "own_optimizer": (*custom("workload"), "parallelism=zero1", "+model.args.device=meta"),
     "own_styles": (*custom("plan_of_styles", file="splittable"), "parallelism=tp"),
     "own_step": (*custom("gan", file="own_steps"), "parallelism=single", "world_size=1"),
@@ -236,7 +238,7 @@ def test_a_key_that_export_does_not_know_is_refused(stored, monkeypatch):
         ({"task": "collectives"}, "task=collectives"),
         ({"train.precision": "float8"}, "train.precision=float8"),
         ({"parallelism.tp": 2, "world_size": 4}, "parallelism=fsdp_tp"),
-        ({"model.builder": "expbench.models.moe:build"}, "its builder needs expbench"),
+        ({"model.builder": "expbench.models.torchbench:build"}, "its builder needs expbench"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(stored, refused, changes, reason):
@@ -271,22 +273,21 @@ def test_bad_folders_and_files_are_refused(stored, refused, tmp_path):
 
 
 @needs_slurm
-def test_the_sbatch_file_runs_on_two_nodes(slurm, job_of, bench):
-    shared = ["model=custom", "world_size=2", "train.lr=0.01"]
-    result = job_of(*shared, NET[1])
+def test_the_sbatch_file_runs_on_two_nodes(slurm):
     slurm.env["HF_TOKEN"] = "hunter2hunter2"
     setup = "export HF_TOKEN='hunter2hunter2'; echo setup $(printf %s $HF_TOKEN | wc -c)"
     slurm.run(
-        *in_out(*shared, "model.factory=standalone.py:net", "cluster=slurm"),
-        *("cluster.ranks_per_node=1", "cluster.dry_run=true", "cluster.time_min=3"),
+        *in_out(*from_file("net", file="standalone"), "world_size=2", "train.lr=0.01"),
+        *("cluster=slurm", "cluster.ranks_per_node=1", "cluster.time_min=3"),
         *(f"cluster.job_name={quoted(AWKWARD)}", f"cluster.setup={quoted(setup)}"),
         "cluster.interface=eth0",
     )
     assert "sbatch train.sbatch" in slurm.run("export", "out", "--output", "train.py")
     text = (slurm.folder / "train.sbatch").read_text()
     assert "#SBATCH --nodes=2\n" in text and "#SBATCH --time=3\n" in text and "hunter2" not in text
-    submit = slurm.sandbox.on("head", "sbatch", "--wait", "--output=train.log", "train.sbatch")
+    log = str(slurm.folder / "train.log").replace("%", "%%")  # Slurm expands the folder's name too
+    submit = slurm.sandbox.on("head", "sbatch", "--wait", f"--output={log}", "train.sbatch")
     ran = subprocess.run(submit, cwd=slurm.folder, env=os.environ | slurm.env, timeout=200)
     output = (slurm.folder / "train.log").read_text()
     assert ran.returncode == 0 and "setup 14" in output, output
-    assert_same_losses(output, result)
+    assert_same_losses(output, slurm.results()[0])
