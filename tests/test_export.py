@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import AWKWARD, FACTORIES, custom, edit_result, from_file, in_out, needs_slurm, quoted
+from conftest import AWKWARD, FACTORIES, custom, edit_result, needs_slurm, quoted
 
 import expbench
 from expbench.config.keys import flatten, updated
@@ -266,6 +266,7 @@ def test_bad_folders_and_files_are_refused(stored, refused, tmp_path):
     assert "no result.json" in refused(tmp_path / "nothing")
     assert "status skipped" in refused(stored / "4")
     assert "existing folder" in refused(stored / "0", "missing/train.py")
+    assert "hide the module torch" in refused(stored / "0", "torch.py")
     Path("mine.py").write_text("print('mine')")
     assert "is no export" in refused(stored / "0", "mine.py")
     edit_result(stored / "0", lambda content: content.update(status="oom"))
@@ -273,16 +274,15 @@ def test_bad_folders_and_files_are_refused(stored, refused, tmp_path):
 
 
 @needs_slurm
-def test_the_sbatch_file_runs_on_two_nodes(slurm):
+def test_the_sbatch_file_runs_on_two_nodes(slurm, job_of, bench, export):
+    result = job_of(*NET, "world_size=2", "train.lr=0.01")
     slurm.env["HF_TOKEN"] = "hunter2hunter2"
     setup = "export HF_TOKEN='hunter2hunter2'; echo setup $(printf %s $HF_TOKEN | wc -c)"
-    slurm.run(
-        *in_out(*from_file("net", file="standalone"), "world_size=2", "train.lr=0.01"),
-        *("cluster=slurm", "cluster.ranks_per_node=1", "cluster.time_min=3"),
-        *(f"cluster.job_name={quoted(AWKWARD)}", f"cluster.setup={quoted(setup)}"),
-        "cluster.interface=eth0",
-    )
-    assert "sbatch train.sbatch" in slurm.run("export", "out", "--output", "train.py")
+    cluster = {"name": "slurm", "ranks_per_node": 1, "time_min": 3, "interface": "eth0"}
+    cluster |= {"job_name": AWKWARD, "setup": [setup]}
+    change(bench.directory, {f"cluster.{key}": value for key, value in cluster.items()})
+    edit_result(bench.directory, lambda content: content.update(environment=None))  # of one node
+    assert "To submit it" in export(bench.directory, slurm.folder / "train.py")[1]
     text = (slurm.folder / "train.sbatch").read_text()
     assert "#SBATCH --nodes=2\n" in text and "#SBATCH --time=3\n" in text and "hunter2" not in text
     log = str(slurm.folder / "train.log").replace("%", "%%")  # Slurm expands the folder's name too
@@ -290,4 +290,4 @@ def test_the_sbatch_file_runs_on_two_nodes(slurm):
     ran = subprocess.run(submit, cwd=slurm.folder, env=os.environ | slurm.env, timeout=200)
     output = (slurm.folder / "train.log").read_text()
     assert ran.returncode == 0 and "setup 14" in output, output
-    assert_same_losses(output, slurm.results()[0])
+    assert_same_losses(output, result)

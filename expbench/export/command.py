@@ -17,7 +17,7 @@ from expbench.config.schema import Job
 from expbench.config.secret_variables import MAY_HOLD_SECRETS, SecretVariables
 from expbench.export.launch import MARK, Launch, launch_of, sbatch_text, torchrun_commands
 from expbench.export.settings import exportable
-from expbench.export.source import SECRET_REFERENCE
+from expbench.export.source import SECRET_REFERENCE, TAKEN_NAMES
 from expbench.results.collection import read_folder
 from expbench.results.directory import RunDirectory, write_atomically
 from expbench.results.schema import OPEN, Result
@@ -81,6 +81,8 @@ def _read(folder: Path) -> tuple[Job, Result]:
 def _check_destination(script: Path, sbatch: Path | None, job: Job) -> None:
     if script.suffix != ".py" or script.is_dir() or not script.parent.is_dir():
         raise ConfigError(f"Cannot write {script}: give --output a .py file in an existing folder.")
+    if script.stem in TAKEN_NAMES:
+        raise ConfigError(f"{script} would hide the module {script.stem}: choose another name.")
     model_file = source_file(job.model.factory or "") if job.model.is_custom else None
     if model_file and model_file.resolve() == script.resolve():
         raise ConfigError(f"{script} is the model's own file: give --output another name.")
@@ -116,6 +118,6 @@ def _notes(job: Job, launch: Launch) -> Iterator[str]:
     if cluster.name == "slurm":
         return
     if len(launch.ranks) > 1:
-        yield "Run it on each node, with NODE counted from 0 and the address of node 0 in FIRST_NODE."
+        yield "Run it on each node, with NODE counted from 0 and FIRST_NODE the address of node 0."
     if cluster.name != "local" and (cluster.setup or cluster.export):
         yield "cluster.setup and cluster.export are not in the script: apply them on each node."

@@ -1,7 +1,6 @@
 """The code that imports a user's factory and calls it."""
 
 import ast
-import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,8 @@ from typing import Any
 from expbench.config.references import load_reference, source_file, split
 from expbench.config.schema import Job
 from expbench.export.settings import refusal
-from expbench.export.source import call, is_name, literal
+from expbench.export.source import TAKEN_NAMES, call, is_name, literal
 from expbench.models.custom import has_target, takes_batch_size
-
-_TAKEN = {"torch", "numpy", *sys.stdlib_module_names}  # a file of such a name cannot be imported
 
 
 def factory_code(job: Job) -> str:
@@ -39,7 +36,7 @@ def _lines(job: Job) -> Iterator[str]:
         module = file.stem
     elif source_file(reference):
         yield f"sys.path.insert(0, {literal(str(Path.cwd()))})"
-    if file and (module in _TAKEN or not is_name(module)):
+    if file and (module in TAKEN_NAMES or not is_name(module)):
         yield f'spec = spec_from_file_location("model_file", {literal(str(file))})'
         yield "module = sys.modules[spec.name] = module_from_spec(spec)"
         yield "spec.loader.exec_module(module)"

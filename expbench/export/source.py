@@ -14,6 +14,8 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 SECRET_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+# A file of such a name hides a module that the script needs, or is hidden by it.
+TAKEN_NAMES = {"torch", "numpy", "transformers", *sys.stdlib_module_names}
 _WIDTH = 100
 _STRING = re.compile(r'"(?:[^"\\]|\\.)*"')
 
