@@ -13,8 +13,8 @@ from measuring import EXPBENCH, TORCHRUN, judge, run
 
 import expbench
 
-PAIRS, STEPS = 3, 50
-COMMON = f"device=cpu world_size=2 repeats=1 profiler=none train.steps={STEPS} train.batch_size=8"
+PAIRS, STEPS = 3, 40
+COMMON = f"device=cpu world_size=2 repeats=1 profiler=none train.steps={STEPS} model.args.layers=2"
 SET_UPS = (
     "parallelism=ddp train.microbatches=2",
     "parallelism=fsdp parallelism.checkpointing=2",
