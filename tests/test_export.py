@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 from conftest import AWKWARD, FACTORIES, custom, edit_result, needs_slurm, quoted
+from sandbox import wait_until
 
 import expbench
 from expbench.config.keys import flatten, updated
@@ -286,8 +287,15 @@ def test_the_sbatch_file_runs_on_two_nodes(slurm, job_of, bench, export):
     text = (slurm.folder / "train.sbatch").read_text()
     assert "#SBATCH --nodes=2\n" in text and "#SBATCH --time=3\n" in text and "hunter2" not in text
     log = str(slurm.folder / "train.log").replace("%", "%%")  # Slurm expands the folder's name too
-    submit = slurm.sandbox.on("head", "sbatch", "--wait", f"--output={log}", "train.sbatch")
-    ran = subprocess.run(submit, cwd=slurm.folder, env=os.environ | slurm.env, timeout=200)
+
+    def on_head(*arguments):
+        command, env = slurm.sandbox.on("head", *arguments), os.environ | slurm.env
+        return subprocess.check_output(command, cwd=slurm.folder, env=env, text=True).strip()
+
+    number = on_head("sbatch", "--parsable", f"--output={log}", "train.sbatch")
+    # `sbatch --wait` would sleep for half a minute between polls.
+    wait_until(lambda: number not in on_head("squeue", "-h", "-o", "%i").split(), seconds=200)
     output = (slurm.folder / "train.log").read_text()
-    assert ran.returncode == 0 and "setup 14" in output, output
+    assert "ExitCode=0:0" in on_head("scontrol", "show", "job", number).split(), output
+    assert "setup 14" in output
     assert_same_losses(output, result)
