@@ -26,6 +26,7 @@ _SUBCOMMANDS = {
     "predict": "predict",
     "calibrate": "calibrate",
     "tune": "tune",
+    "export": "export",
 }
 _TAKE_OVERRIDES = {"doctor", "ab", "predict", "calibrate", "tune"}
 
