@@ -26,6 +26,7 @@ from sandbox import Sandbox
 
 ROUNDS = 2
 SHARED = "world_size=2 cluster.threads_per_rank=1"
+GRID = "repeats=3 profiler=none train.warmup=3 train.duration_s=2"
 # The rivals' launches are as brief as tune's own.
 BRIEF = "repeats=1 profiler=none train.warmup=2 train.duration_s=0.4"
 OPTUNA = "hydra/sweeper=optuna hydra.sweeper.n_trials=10000 hydra.sweeper.n_jobs=1"
@@ -42,10 +43,10 @@ class Case(NamedTuple):
 CASES = (
     Case(
         "llama",
-        "train.global_batch_size=16",
+        "model.args.layers=2 train.global_batch_size=16",
         "parallelism=ddp,zero1,fsdp,fsdp1,tp,pp train.microbatches=1,2,4,8 "
         "parallelism.checkpointing=off,selective,all",
-        memory_gib=0.03,
+        memory_gib=0.02,
     ),
     Case(
         "loader",
@@ -55,7 +56,7 @@ CASES = (
     ),
     Case(
         "gpt2",
-        "model=hf_gpt2 model.size=tiny model.args={n_embd:192,n_layer:4} train.global_batch_size=8",
+        "model=hf_gpt2 model.size=tiny model.args={n_embd:192,n_layer:2} train.global_batch_size=8",
         "parallelism=ddp,zero1,fsdp,tp,pp parallelism.bucket_cap_mb=25,1 train.microbatches=1,2,4 "
         "parallelism.checkpointing=off,selective,all",
     ),
@@ -73,7 +74,7 @@ class Comparison:
 
     def compare(self, rounds: int) -> dict[str, list[float]]:
         """For each search, its choices' step times over that of the grid's best."""
-        budget_s = self.once("grid", EXPBENCH, "-m", "profiler=none")["seconds"] / 10
+        budget_s = self.once("grid", EXPBENCH, "-m", *GRID.split())["seconds"] / 10
         best, valid = self.fastest("grid")
         print(f"{self.case.name}: {valid} set-ups in {10 * budget_s:.0f} s; the best is {best}")
         ratios = {}
