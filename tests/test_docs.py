@@ -77,7 +77,7 @@ def test_the_commands_work(page, bench, command):
         elif words and words[0].isalpha():
             if words[0] == "ab":
                 words = [with_our_python(each) for each in words if "budget_s" not in each]
-                words += ["repeats=1", *TINY]
+                words += ["repeats=1", *TINY["script.path" in line :]]  # a script has no size
             status, _, errors = command(*words)
             assert status == 0, errors
         else:
@@ -87,7 +87,7 @@ def test_the_commands_work(page, bench, command):
                 settings.append("compiler.scope=blocks")
             if "repeats=auto" in line:
                 settings = [*(each for each in settings if "budget_s" not in each), "budget_s=0.1"]
-            if "hydra.sweep.dir" in line:  # a later command may read its traces
+            if re.search(r"hydra\.\w+\.dir", line):  # a later command may read its traces
                 settings.append("profiler=trace")
             settings += [] if "script.path" in line else ["model.size=tiny"]
             results = bench(*settings, config_dir=folder)

@@ -178,7 +178,7 @@ def test_the_printed_command_runs_without_expbench_and_text_stays_text(
 
 
 def test_a_job_of_version_0_1_exports_and_may_be_exported_again(stored, export, forked):
-    export(stored / "0")
+    export(stored / "3")
     script, _ = export(stored / "3")
     result = expbench.load(stored / "3")[0]
     output = forked(script, result.job.processes)
@@ -260,7 +260,7 @@ def test_so_is_a_workload_that_needs_expbench(stored, refused, factory, reason):
     assert reason in refused(change(stored / "3", model | {"model.args": {}}))
 
 
-def test_bad_folders_and_files_are_refused(stored, refused, tmp_path):
+def test_bad_folders_and_files_are_refused(stored, refused, export, tmp_path):
     fastest = Path(re.search(r"the fastest is (\S+)\)", refused(stored))[1])
     speeds = {x.name: x.throughput.samples_per_s or 0 for x in expbench.load(stored)}
     assert fastest == stored / max(speeds, key=speeds.get)
@@ -268,8 +268,10 @@ def test_bad_folders_and_files_are_refused(stored, refused, tmp_path):
     assert "status skipped" in refused(stored / "4")
     assert "existing folder" in refused(stored / "0", "missing/train.py")
     assert "hide the module torch" in refused(stored / "0", "torch.py")
-    Path("mine.py").write_text("print('mine')")
-    assert "is no export" in refused(stored / "0", "mine.py")
+    edited = export(stored / "0", Path("mine.py"))[0].read_text() + "print('mine')"
+    Path("mine.py").write_text(edited)
+    assert "exists: remove it" in refused(stored / "0", "mine.py")
+    assert Path("mine.py").read_text() == edited
     edit_result(stored / "0", lambda content: content.update(status="oom"))
     assert "status oom" in refused(stored / "0")
 

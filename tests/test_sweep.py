@@ -99,6 +99,15 @@ def test_optuna_finds_the_fastest_job_unless_told_otherwise(bench, capsys):
         assert ("seeks the slowest job" in capsys.readouterr().out) == bool(more)
 
 
+def test_optuna_goes_on_after_a_job_that_cannot_run(bench):
+    search = "hydra/sweeper=optuna", "hydra/sweeper/sampler=random", "hydra.sweeper.sampler.seed=0"
+    settings = "world_size=1", "train.batch_size=4", "train.microbatches=choice(2,3)"
+    results = bench(*search, "hydra.sweeper.n_trials=6", *custom("mlp"), *settings)
+    assert {x.status for x in results} == {"ok", "skipped"}
+    found = yaml.safe_load((bench.directory / "optimization_results.yaml").read_text())
+    assert found["best_params"] == {"train.microbatches": 2}
+
+
 def test_a_finished_run_is_never_overwritten(sweep):
     directory, _ = sweep
     before = {path: path.read_bytes() for path in directory.rglob("*") if path.is_file()}

@@ -174,6 +174,7 @@ def test_it_runs_over_ssh(login):
         ("tune.memory_gib=-1", "tune.memory_gib=-1"),
         (f"script.path={SCRIPT}", "list them"),
         (f"script.path={SCRIPT} +script.flags.ms=1,2 hardware=h100", "leave hardware out"),
+        ("cluster=slurm cluster.time_min=5 budget_s=301", "raise cluster.time_min"),
         ("cluster=external", "cluster=local, slurm"),
         ("task=collectives world_size=2,4", "sweep it with -m"),
         ("train.batch_size=max train.global_batch_size=8", "only one of them"),

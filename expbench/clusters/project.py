@@ -17,7 +17,10 @@ from expbench.config.schema import Job
 MAX_BYTES = 256 << 20
 _EXCLUDED_FOLDERS = (".git", "__pycache__", "node_modules")
 # A folder that contains one of these is a Python environment or the output of an earlier run.
-_EXCLUSION_MARKERS = ("pyvenv.cfg", "conda-meta", "multirun.yaml", "samples/environment.json")
+_EXCLUSION_MARKERS = (
+    *("pyvenv.cfg", "conda-meta"),
+    *("multirun.yaml", "tuning.json", "samples/environment.json"),
+)
 
 
 def project_folder(job: Job) -> Path | None:

@@ -23,8 +23,6 @@ from expbench.results.directory import RunDirectory, write_atomically
 from expbench.results.schema import OPEN, Result
 from expbench.results.units import counted
 
-_HEAD_BYTES = 4096  # where a file that export wrote has its mark
-
 
 @dataclass(frozen=True)
 class Exported:
@@ -38,7 +36,7 @@ def export_job(folder: Path, script: Path) -> Exported:
     job, result = _read(folder)
     job = exportable(job)
     sbatch = script.with_suffix(".sbatch") if job.cluster.name == "slurm" else None
-    _check_destination(script, sbatch, job)
+    _check_destination(script, job)
     launch = launch_of(job, result)
     commands = torchrun_commands(job, launch, script)
     files = {sbatch: sbatch_text(job, launch, script)} if sbatch else {}
@@ -47,8 +45,12 @@ def export_job(folder: Path, script: Path) -> Exported:
     writer = import_module("expbench.export.script")  # it imports torch
     files[script], notes = writer.script_text(job, launch, docstring)
     notes += _notes(job, launch)
-    for file, text in files.items():
-        write_atomically(file, text.encode(errors="surrogateescape"))
+    contents = {file: text.encode(errors="surrogateescape") for file, text in files.items()}
+    for file, content in contents.items():  # an earlier export may have been edited since
+        if file.exists() and not (file.is_file() and file.read_bytes() in (b"", content)):
+            raise ConfigError(f"{file} exists: remove it, or give --output another name.")
+    for file, content in contents.items():
+        write_atomically(file, content)
     return Exported(commands, sbatch, notes)
 
 
@@ -78,7 +80,7 @@ def _read(folder: Path) -> tuple[Job, Result]:
     return updated(job, SecretVariables().of_job(job).stored_settings), result  # as from 0.1
 
 
-def _check_destination(script: Path, sbatch: Path | None, job: Job) -> None:
+def _check_destination(script: Path, job: Job) -> None:
     if script.suffix != ".py" or script.is_dir() or not script.parent.is_dir():
         raise ConfigError(f"Cannot write {script}: give --output a .py file in an existing folder.")
     if script.stem in TAKEN_NAMES:
@@ -86,15 +88,6 @@ def _check_destination(script: Path, sbatch: Path | None, job: Job) -> None:
     model_file = source_file(job.model.factory or "") if job.model.is_custom else None
     if model_file and model_file.resolve() == script.resolve():
         raise ConfigError(f"{script} is the model's own file: give --output another name.")
-    for file in filter(None, (script, sbatch)):
-        if file.exists() and not (file.is_file() and _is_replaceable(file)):
-            raise ConfigError(f"{file} exists, and is no export: give --output another name.")
-
-
-def _is_replaceable(file: Path) -> bool:
-    with file.open("rb") as stream:
-        head = stream.read(_HEAD_BYTES)
-    return not head or MARK.encode() in head
 
 
 def _docstring(job: Job, result: Result, commands: list[str]) -> Iterator[str]:

@@ -70,7 +70,7 @@ class Progress:
         self._keys = varying_keys(self._jobs)
         running = [job for job in jobs if not job.error]
         places = ", ".join(dict.fromkeys(map(describe_place, running)))
-        what = f"{counted(len(running), 'job')} on {places}"
+        what = counted(len(running), "job") + (f" on {places}" if places else "")
         self.say(f"Running {what} in {directory}" if directory else f"A dry run of {what}")
         for job in jobs[:_MAX_JOBS_ANNOUNCED]:
             outline = f"skipped. {job.error.message}" if job.error else describe_job(job)

@@ -1,6 +1,5 @@
 """Executing one command, a single run or a sweep, from its overrides to its results."""
 
-import math
 import os
 import shlex
 from collections.abc import Callable, Iterable, Sequence
@@ -22,7 +21,7 @@ from expbench.config.compose import (
 )
 from expbench.config.errors import ConfigError
 from expbench.config.explain import explained
-from expbench.config.sweepers import aim_at_highest_throughput
+from expbench.config.sweepers import aim_at_highest_throughput, value_without_a_speed
 from expbench.config.yaml_text import to_yaml
 from expbench.report.progress import Progress
 from expbench.results.collection import Results
@@ -205,7 +204,8 @@ class Command:
         self._progress.announce([planned.blank for _, planned in jobs], self.root.path)
         self._dispatcher.run([planned for _, planned in jobs], self.root)
 
-        returns = [_job_return(composed, planned) for composed, planned in jobs]
+        fallback = value_without_a_speed(self._master)
+        returns = [_job_return(composed, planned, fallback) for composed, planned in jobs]
         for (composed, _), returned in zip(jobs, returns, strict=True):
             if composed.config:
                 self._callbacks.on_job_end(config=composed.config, job_return=returned)
@@ -222,8 +222,8 @@ class Command:
         self._written.append(planned)
 
 
-def _job_return(composed: Composed, planned: PlannedJob) -> JobReturn:
-    """Builds Hydra's JobReturn, whose value is the job's speed, or NaN.
+def _job_return(composed: Composed, planned: PlannedJob, fallback: float) -> JobReturn:
+    """Builds Hydra's JobReturn, whose value is the job's speed, or `fallback`.
 
     The status is never FAILED, which would make Hydra abort the whole sweep.
     """
@@ -235,5 +235,5 @@ def _job_return(composed: Composed, planned: PlannedJob) -> JobReturn:
         task_name="expbench",
         status=JobStatus.COMPLETED,
     )
-    returned.return_value = speed(result) if result.status == "ok" and result.step_ms else math.nan
+    returned.return_value = speed(result) if result.status == "ok" and result.step_ms else fallback
     return returned

@@ -171,9 +171,14 @@ def _without_search_keys(grid: Sequence[Sequence[str]], asked: Job) -> list[list
 
 
 def _budget_s(job: Job) -> float | None:
-    if job.budget_s or not (job.cluster.name == "slurm" and job.cluster.time_min):
+    if not (job.cluster.name == "slurm" and (minutes := job.cluster.time_min)):
         return job.budget_s
-    return 60 * job.cluster.time_min * _TIME_LIMIT_SHARE
+    if (job.budget_s or 0) > 60 * minutes:
+        raise ConfigError(
+            f"Slurm would end the search before its budget_s={job.budget_s:g}: lower that, or "
+            f"raise cluster.time_min={minutes}."
+        )
+    return job.budget_s or 60 * minutes * _TIME_LIMIT_SHARE
 
 
 def _require_one_cluster(jobs: Sequence[PlannedJob], root: RootDirectory) -> None:
