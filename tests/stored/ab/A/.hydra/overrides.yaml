@@ -1,0 +1,8 @@
+- model=toy
+- model.size=tiny
+- world_size=2
+- repeats=2
+- profiler=none
+- train.steps=3
+- train.warmup=2
+- parallelism=ddp

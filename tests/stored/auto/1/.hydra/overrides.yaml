@@ -1,0 +1,10 @@
+- train.microbatches=4
+- model=toy
+- model.size=tiny
+- world_size=1
+- repeats=auto
+- margin_pct=50
+- budget_s=20
+- profiler=none
+- train.steps=3
+- train.warmup=2

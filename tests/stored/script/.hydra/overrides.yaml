@@ -1,0 +1,5 @@
+- script.path=train.py
+- repeats=2
+- profiler=none
+- train.steps=3
+- train.warmup=2
