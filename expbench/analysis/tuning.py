@@ -35,6 +35,12 @@ class Tuning:
         return next(chosen, next(iter(self.state.ranking), None))
 
     @property
+    def runners_up(self) -> list[int]:
+        """Those that fit, by their measured speed. The search's own ranking allows for noise."""
+        others, measured = [n for n in self.state.ranking if n != self.winner], self.measured
+        return sorted(others, key=lambda n: -rate(measured[n]) if n in measured else 0)
+
+    @property
     def fresh(self) -> Result | None:
         """The winner's launches since it was chosen."""
         return self._timed(self.state.best)

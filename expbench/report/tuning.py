@@ -89,7 +89,7 @@ def as_json(tuning: Tuning, folder: Path) -> dict[str, Any]:
         "candidates": sum(not each.conflict for each in space.candidates),
         "measured": len(measured),
         "spent_s": state.spent_s,
-        "runners_up": [set_up(n, measured.get(n)) for n in state.ranking if n != winner][:_ROWS],
+        "runners_up": [set_up(n, measured.get(n)) for n in tuning.runners_up[:_ROWS]],
         "ruled_out": [
             set_up(n, measured.get(n)) | {"reason": reason, "error": _cause(tuning, n)}
             for n, reason in state.excluded.items()
@@ -99,8 +99,9 @@ def as_json(tuning: Tuning, folder: Path) -> dict[str, Any]:
 
 
 def leaders(tuning: Tuning, rows: int | None = _ROWS) -> Table:
-    """The set-ups that fit, best first, as the search saw them."""
-    candidates, ranking, measured = tuning.space.candidates, tuning.state.ranking, tuning.measured
+    """The winner and the runners-up, with the figures of the search's launches."""
+    candidates, measured = tuning.space.candidates, tuning.measured
+    ranking = [] if tuning.winner is None else [tuning.winner, *tuning.runners_up]
     shown = [n for n in ranking if n in ranking[:rows] or n == START]
     names = {n: candidates[n].label + " (the start)" * (n == START) for n in shown}
     if tuning.space.predicted_for:
