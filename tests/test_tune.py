@@ -66,6 +66,16 @@ def test_it_finds_a_best_that_the_predictor_cannot_see(tune, job_of, browser):
     assert {"best", "starting set-up", "fits"} <= set(texts(browser, ".legendtext"))
 
 
+def test_close_leaders_race_in_turns_and_the_winner_is_then_launched_alone(tune):
+    alike = "parallelism.bucket_cap_mb=25,50", "train.microbatches=4", "margin_pct=0.1"
+    answer = tune(*tunable("superlinear"), *alike, "repeats=1", "verify=false")
+    first, second, *fresh = expbench.load("out")
+    raced = [[each.round for each in job.launches if each.turns] for job in (first, second)]
+    assert raced[0] == raced[1] and len(raced[0]) == len(first.launches) - 1 > 0
+    assert Path(answer["best"]["folder"]).name == fresh[0].name
+    assert not any(each.turns for job in fresh for each in job.launches)
+
+
 def test_running_out_of_memory_rules_out_those_that_need_more(tune):
     answer = tune(*tunable("hungry"), "train.microbatches=2,1,4,8", *QUICKEST)
     assert reasons(answer) == {"2": "oom", "1": "needs_more"}

@@ -61,6 +61,27 @@ def test_four_measurements_correct_a_link_that_is_eight_times_slower_than_assume
     assert np.exp(found.mean) == pytest.approx(truth, rel=0.06)
 
 
+def test_a_pair_that_took_turns_outweighs_two_lucky_launches():
+    def faster(pair):
+        alone = [(0, 100, 0), (0, 100, 100), (1, 110, 200), (1, 110, 300)]
+        seen = [Observation(*each) for each in alone]
+        seen += [Observation(0, 130, 400, pair), Observation(1, 122, 401, pair)]
+        prior = Prior(5, 0.05, (0.1,), drifts=True)
+        return Surrogate(Similarity(GRID), [None] * len(GRID), prior, seen).mean[:2].argmin()
+
+    assert (faster(None), faster("a round")) == (0, 1)
+
+
+def test_one_launch_of_each_leaves_a_small_lead_in_doubt_and_repeats_settle_it():
+    def lead_in_deviations(repeats):
+        seen = [Observation(0, 100), Observation(1, 105)] * repeats
+        prior = Prior(5, 0.02, (0.06, 0.015))
+        found = Surrogate(Similarity(GRID), [None] * len(GRID), prior, seen)
+        return (found.mean[1] - found.mean[0]) / found.deviation_from(0)[1]
+
+    assert lead_in_deviations(1) < 1 and lead_in_deviations(3) > 3
+
+
 def test_a_missing_prediction_is_inferred_from_those_that_differ_in_one_setting():
     def peak(each):
         return 800 / int(each["microbatches"]) * (0.3 if each["recompute"] == "all" else 1)

@@ -251,7 +251,7 @@ def recurring_slow_step(
 
 @_kind
 def whole_launches(has_workers: bool = False) -> str:
-    why = "A and B may not fit in memory together"
+    why = "The two jobs may not fit in memory together"
     if has_workers:
         why = "A DataLoader's workers would load ahead in the other side's turns"
     return (

@@ -32,14 +32,13 @@ class Driver(LaunchObserver):
     ) -> None:
         self._cluster_of, self._progress, self._stop_if_asked = cluster_of, progress, stop_if_asked
         self._policy = policy
-        self._takes_turns = False
+        self._can_take_turns = True
         self._chance = random.Random()
 
     def run(self, jobs: Sequence[PlannedJob]) -> None:
         commit = current_commit()
         histories = [JobHistory(planned, commit) for planned in jobs]
         policy = self._policy or self._default_policy(jobs)
-        self._takes_turns = any(p.ab for p in jobs) and all(h.task.takes_turns for h in histories)
         counts = [history.launches_left for history in histories] or [None]
         with self._progress.running(None if None in counts else sum(filter(None, counts))):
             for history in histories:
@@ -53,7 +52,7 @@ class Driver(LaunchObserver):
                         history.publish("ok")
                 if not chosen:
                     return
-                self._run_round(chosen)
+                self._run_round(chosen, policy.takes_turns and self._can_take_turns)
 
     def tick(self) -> None:
         self._progress.tick()
@@ -72,13 +71,13 @@ class Driver(LaunchObserver):
             return UntilSettled(self._progress.unsettled)
         return FixedRepeats()
 
-    def _run_round(self, chosen: Sequence[JobHistory]) -> None:
+    def _run_round(self, chosen: Sequence[JobHistory], in_turns: bool) -> None:
         name = secrets.token_hex(6)
-        if self._takes_turns and len(chosen) == 2:
+        if in_turns and len(chosen) == 2 and all(history.task.takes_turns for history in chosen):
             try:
                 self._launch_in_turns(chosen, name)
             except CannotTakeTurns as reason:
-                self._takes_turns = False
+                self._can_take_turns = False
                 self._progress.say(f"warning: {reason.warning.message}")
                 for history in chosen:
                     history.warn(reason.warning)
@@ -111,11 +110,13 @@ class Driver(LaunchObserver):
     def _launch_in_turns(self, pair: Sequence[JobHistory], round_name: str) -> None:
         requests = [replace(history.request(round_name), takes_turns=True) for history in pair]
         sides = [
-            Side(history.job, self._start(history, request), request.steps)
+            Side(history.job, self._start(history, request), request.steps, history.has_taken_turns)
             for history, request in zip(pair, requests, strict=True)
         ]
-        for outcome in zip(pair, requests, run_in_turns(sides, self._chance), strict=True):
-            self._finish(*outcome)
+        launches = run_in_turns(sides, self._chance)
+        for history, request, launch in zip(pair, requests, launches, strict=True):
+            self._finish(history, request, launch.failure)
+            history.seconds = launch.seconds
 
     def _start(self, history: JobHistory, request: LaunchRequest) -> Turns:
         self._stop_if_asked()

@@ -49,6 +49,10 @@ class JobHistory:
         return len(self.records.launches)
 
     @property
+    def has_taken_turns(self) -> bool:
+        return any(launch.turns for launch in self.result.launches)
+
+    @property
     def needs_verification(self) -> bool:
         return self.task.verifies(self.job) and self.records.verification is None
 

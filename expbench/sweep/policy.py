@@ -21,6 +21,8 @@ Report = Callable[[Sequence[Question], float], None]
 
 
 class Policy(ABC):
+    takes_turns = False  # whether the round that it has just chosen is a pair, to be run in turns
+
     @abstractmethod
     def next_round(self, jobs: Sequence[JobHistory]) -> list[JobHistory]:
         """The jobs to launch once more, in order. An open job that is left out has finished.
@@ -78,6 +80,8 @@ class UntilSettled(Policy):
 
 class AbUntilSettled(UntilSettled):
     """`expbench ab`: the one question is how B compares with A, whatever work each does."""
+
+    takes_turns = True
 
     def __init__(self, ab: AbTest, report: Report) -> None:
         super().__init__(report)

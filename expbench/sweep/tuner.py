@@ -32,11 +32,11 @@ Rounds = Iterator[list[JobHistory]]
 # Shares of the budget.
 _CONFIRMING, _VERIFYING, _RACING, _ONE_TRIAL = 0.3, 0.25, 0.2, 0.25
 _OVERRUN = 0.03
-_RACE_ROUNDS = 3  # that time is kept for
+_RACE_ROUNDS = 2  # with each rival, that time is kept for
 _FRESH_LAUNCHES = (2, 3, 8)  # the fewest, the usual number and the most
 _MOST_FAILURES = 5  # in a row
 _MOST_WINNERS = 3  # that fail to be confirmed
-_MOST_RACE_LAUNCHES = 12
+_MOST_RACE_LAUNCHES = 8  # of one rival
 _SHORTLIST = 20
 # Without a budget.
 _TRIALS = (12, 40)  # the fewest and the most
@@ -91,19 +91,29 @@ class Tuner(Policy):
             if not (trial.is_fresh or trial.failure or self._saved_launches(trial)):
                 yield from self._launch([trial], self._searching_s())
         while not self._keeps_failing():
-            left_s, leaders = self._searching_s(), self._search.leaders()
-            racers = [self._trial_of(index) for index in leaders if len(leaders) > 1]
-            costs = [self._launch_s(trial.candidate) for trial in racers]
-            kept_s = min(_RACE_ROUNDS * sum(costs), _RACING * self._budget.total_s)
-            while racers and sum(costs[: len(racers)]) > left_s:
-                racers.pop()
+            left_s, races = self._searching_s(), self._races()
+            kept_s = min(_RACE_ROUNDS * sum(races.values()), _RACING * self._budget.total_s)
+            affordable = [pair for pair, seconds in races.items() if seconds <= left_s]
             if (index := self._most_promising(left_s - kept_s)) is not None:
                 yield from self._try(index, left_s)
-            elif len(racers) > 1 and len(racers[0].seconds) < self._most_race_launches():
-                # In a fixed order, a steady drift would look like a difference between them.
-                yield from self._launch(racers[:: (-1) ** len(racers[0].seconds)], left_s)
+            elif affordable:
+                yield from self._race(affordable[0], left_s)
             else:
                 return
+
+    def _races(self) -> dict[tuple[int, int], float]:
+        """The best so far with each of its rivals, likeliest first, and the seconds for a round."""
+        leaders = self._search.leaders()
+        most = _MOST_RACE_LAUNCHES // (1 if self._budget.is_limited else 2)
+        pairs = [(leaders[0], n) for n in leaders[1:] if len(self._trial_of(n).seconds) < most]
+        return {pair: sum(map(self._launch_s, pair)) for pair in pairs}
+
+    def _race(self, pair: Sequence[int], left_s: float) -> Rounds:
+        trials = list(map(self._trial_of, pair))
+        # A DataLoader's workers would load ahead in the other side's turns.
+        in_turns = not any(self._search.measured[index].model.loader_workers for index in pair)
+        # In a fixed order, a steady drift would look like a difference between them.
+        yield from self._launch(trials[:: (-1) ** len(trials[0].seconds)], left_s, in_turns)
 
     def _most_promising(self, within_s: float) -> int | None:
         search, promise = self._search, self._search.promise()
@@ -193,8 +203,8 @@ class Tuner(Policy):
             save_trials(self._root, self._state, self._planned)
             self._update()
 
-    def _launch(self, trials: Sequence[Trial], within_s: float) -> Rounds:
-        self._deadline = time.monotonic() + within_s
+    def _launch(self, trials: Sequence[Trial], within_s: float, in_turns: bool = False) -> Rounds:
+        self._deadline, self.takes_turns = time.monotonic() + within_s, in_turns
         histories = list(map(self._history, trials))
         yield histories
         for trial, history in zip(trials, histories, strict=True):
@@ -277,9 +287,6 @@ class Tuner(Policy):
     def _keeps_failing(self) -> bool:
         latest = self._state.trials[-_MOST_FAILURES:]
         return [each.failure in ("failed", "timeout") for each in latest] == [True] * _MOST_FAILURES
-
-    def _most_race_launches(self) -> int:
-        return _MOST_RACE_LAUNCHES // (1 if self._budget.is_limited else 2)
 
     def _trial(self, folder: str) -> Trial:
         return next(each for each in self._state.trials if each.folder == folder)

@@ -1,6 +1,7 @@
 """Two launches that are alive together and take short turns, so that both meet the same machine."""
 
 import random
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class LiveLaunch:
         self._turns = turns
         self.awaiting: AwaitingTurn | None = None  # None once it has ended
         self.failure: Failure | None = None
+        self.seconds = 0.0  # without the other side's turns
         self._advance(None)
 
     def take_turn(self, steps: int) -> None:
@@ -32,10 +34,12 @@ class LiveLaunch:
             self._advance(steps)
 
     def _advance(self, steps: int | None) -> None:
+        started = time.monotonic()
         try:
             self.awaiting = next(self._turns) if steps is None else self._turns.send(steps)
         except StopIteration as end:
             self.awaiting, self.failure = None, end.value
+        self.seconds += time.monotonic() - started
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Side:
     job: Job
     turns: Turns
     steps: int | None  # the step count of the job's earlier launches
+    has_taken_turns: bool
 
 
 class CannotTakeTurns(Exception):
@@ -52,7 +57,7 @@ class CannotTakeTurns(Exception):
         self.warning = whole_launches(has_workers)
 
 
-def run_in_turns(sides: Sequence[Side], chance: random.Random) -> list[Failure | None]:
+def run_in_turns(sides: Sequence[Side], chance: random.Random) -> list[LiveLaunch]:
     """Only one side works at any time, in start-up and profiling too."""
     with ExitStack() as stack:
         launches: list[LiveLaunch] = []
@@ -64,7 +69,7 @@ def run_in_turns(sides: Sequence[Side], chance: random.Random) -> list[Failure |
                 raise CannotTakeTurns(has_workers=True)
         first, second = launches
         # A GPU that is full, or that admits one process, reports that in many ways.
-        is_new_on_gpu = sides[1].job.device != "cpu" and sides[1].steps is None
+        is_new_on_gpu = sides[1].job.device != "cpu" and not sides[1].has_taken_turns
         if (
             first.awaiting
             and second.failure
@@ -83,7 +88,7 @@ def run_in_turns(sides: Sequence[Side], chance: random.Random) -> list[Failure |
         for launch in launches:
             launch.take_turn(0)
         _check_memory(launches)
-        return [launch.failure for launch in launches]
+        return launches
 
 
 def schedule(

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from expbench.config.schema import Job
-from expbench.results.schema import Result
+from expbench.results.schema import Launch, Result
 from expbench.results.tuning import START, Candidate, Exclusion, Space, Trial, work_per_step
 from expbench.tuning.memory import Memory
 from expbench.tuning.surrogate import Floats, Observation, Prior, Similarity, Surrogate
@@ -142,7 +142,7 @@ class Search:
 
     def _observations(self, work: Callable[[Result], float]) -> list[Observation]:
         found = [
-            Observation(n, fmean(launch.step_ms) / work(result), launch.started_at)
+            Observation(n, fmean(launch.step_ms) / work(result), launch.started_at, _pair(launch))
             for n, result in self.measured.items()
             for launch in result.launches
         ]
@@ -191,6 +191,10 @@ def _predicted_steps(
         return stretched | {"loading": loads * unseen_ms / (1 + job.data.workers)}
 
     return [parts(ms, job) if ms else None for ms, job in zip(breakdowns, jobs, strict=True)]
+
+
+def _pair(launch: Launch) -> str | None:
+    return launch.round if launch.turns else None
 
 
 def _predicted_work(candidate: Candidate) -> float:

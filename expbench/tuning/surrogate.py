@@ -19,6 +19,7 @@ Indices = NDArray[np.intp]
 _SCALES = (1, 3, 9)  # of `Prior.setting`; the measurements choose one
 _UNPREDICTED = 1.5  # how much less is known of a set-up whose prediction is inferred from others
 _DRIFT_S = 30  # how long the machine stays faster or slower than usual
+_SHARED_IN_TURNS = 0.9  # of a launch's own noise, by the other launch that it takes turns with
 _FIT_STEPS = 12
 
 
@@ -26,6 +27,7 @@ class Observation(NamedTuple):
     candidate: int
     value: float
     at_s: float = 0.0
+    pair: str | None = None  # the same for two launches that took turns
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Prior:
 
     level: float  # of an error that all set-ups share
     setting: float  # of the error that one setting causes
-    noises: tuple[float, ...]  # of one launch; the measurements choose one
+    noises: tuple[float, ...]  # of one launch, the usual first; the measurements choose one
     drifts: bool = False  # whether launches that are close in time share as much noise again
     parts: Mapping[str, float] = field(default_factory=dict)  # of each part's weight
 
@@ -89,12 +91,12 @@ class Surrogate:
         self._spreads = np.array([prior.parts.get(name, 0.0) for name in names])
         self._seen = np.array([each.candidate for each in observations], dtype=np.intp)
         self._values = np.log([each.value for each in observations])
-        times = np.array([each.at_s for each in observations])
-        self._noise = np.eye(len(times))
-        if prior.drifts:
-            self._noise += np.exp(-abs(times[:, None] - times) / _DRIFT_S)
+        self._noise = _noise_covariance(observations, prior.drifts)
 
-        fits = {pair: self._fit(*pair) for pair in product(_SCALES, prior.noises)}
+        # Only a repeated launch can show that there is less noise than usual.
+        has_repeats = len(set(self._seen)) < len(self._seen)
+        noises = [each for each in prior.noises if has_repeats or each >= prior.noises[0]]
+        fits = {pair: self._fit(*pair) for pair in product(_SCALES, noises)}
         self._scale, noise = max(fits, key=lambda pair: fits[pair][0])
         log_weights, everyone = fits[self._scale, noise][1], similarity.everyone
         predicted, self._shares = _weighted(self._parts, log_weights)
@@ -145,6 +147,15 @@ class Surrogate:
             effects = np.linalg.lstsq(indicators[known], logs - logs[0], rcond=None)[0]
             parts[unknown] = np.exp(logs[0] + indicators[unknown] @ effects)
         return parts
+
+
+def _noise_covariance(observations: Sequence[Observation], drifts: bool) -> Floats:
+    """In units of the variance of one launch."""
+    pairs = np.array([each.pair or str(place) for place, each in enumerate(observations)])
+    own, shared = np.eye(len(pairs)), pairs[:, None] == pairs
+    times = np.array([each.at_s for each in observations])
+    drift = drifts * np.exp(-abs(times[:, None] - times) / _DRIFT_S)
+    return np.asarray((1 - _SHARED_IN_TURNS) * own + _SHARED_IN_TURNS * shared + drift)
 
 
 def _weighted(parts: Floats, log_weights: Floats) -> tuple[Floats, Floats]:
