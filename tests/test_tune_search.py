@@ -13,6 +13,7 @@ from expbench.results.prediction import Prediction, Traits
 from expbench.results.tuning import Candidate
 from expbench.tuning.batch_size import Attempt, largest_batch
 from expbench.tuning.prediction_order import PredictionOrder
+from expbench.tuning.search import _TIME, _predicted_steps
 from expbench.tuning.space import KEYS, meshes, variants
 from expbench.tuning.surrogate import Observation, Prior, Similarity, Surrogate
 
@@ -59,6 +60,24 @@ def test_four_measurements_correct_a_link_that_is_eight_times_slower_than_assume
     seen = [Observation(n, truth[n]) for n in (0, 8, 12, 17)]
     found = Surrogate(Similarity(GRID), list(map(parts, GRID)), PRIOR, seen)
     assert np.exp(found.mean) == pytest.approx(truth, rel=0.06)
+
+
+@pytest.mark.parametrize(("compiled_ms", "winner"), [(127, "eager"), (90, "inductor")])
+def test_one_launch_outweighs_a_prediction_that_compiling_is_five_times_faster(
+    resolved, compiled_ms, winner
+):
+    def candidate(name, memory_bound, host):
+        ms = dict.fromkeys(("attention", "optimizer", "bubble"), 0.0)
+        ms |= {"matmul": 9.8, "communication": 0.6, "memory_bound": memory_bound, "host": host}
+        prediction = Prediction(overrides={}, status="ok", hardware="", breakdown_ms=ms)
+        return Candidate({}, "", settings={"compiler": name}, prediction=prediction)
+
+    names = "eager", "inductor"
+    candidates = [candidate("eager", 59, 6.5), candidate("inductor", 3.8, 1.6)]
+    steps = _predicted_steps(candidates, [resolved(f"compiler={name}") for name in names])
+    seen = [Observation(0, 116, 0), Observation(1, compiled_ms, 85)]
+    found = Surrogate(Similarity([each.settings for each in candidates]), steps, _TIME, seen)
+    assert names[found.mean.argmin()] == winner
 
 
 def test_a_pair_that_took_turns_outweighs_two_lucky_launches():

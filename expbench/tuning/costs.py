@@ -10,7 +10,7 @@ from expbench.results.tuning import Trial
 # Assumed until a trial has shown them.
 _START_UP_S = 2.0
 _COMPILE_S = {"inductor": 30.0, "other": 8.0}
-_CACHED_COMPILE = 0.3  # of the first time
+_CACHED_COMPILE = 0.15  # of the first time
 
 
 class LaunchCosts:

@@ -20,10 +20,11 @@ _TIME = Prior(
     drifts=True,
     parts={
         **dict.fromkeys(("compute", "memory_bound", "optimizer", "host"), 0.6),
-        **{"communication": 1.3, "forward": 2.0, "loading": 2.5},
+        **{"communication": 1.3, "forward": 2.0, "loading": 2.5, "unfused": 3.0},
     },
 )
 _UNSEEN_SHARE = 0.03  # of a step, assumed at first for each cost that no prediction has
+_UNFUSED_SHARE = 0.3  # of what a compiler is predicted to leave; it may fuse far less well
 _SURPRISE, _SURPRISE_CHANCE = 4, 0.1  # an error may be this many times larger than expected
 _TRUST_PER_CHANGE = 0.4
 _MOST_LEADERS, _LEADER_CHANCE = 4, 0.05
@@ -177,7 +178,7 @@ def ranked_by_prediction(space: Space) -> tuple[list[int], dict[int, Exclusion]]
 def _predicted_steps(
     candidates: Sequence[Candidate], jobs: Sequence[Job]
 ) -> list[dict[str, float] | None]:
-    """Each step's parts in ms, with two that a prediction cannot know."""
+    """Each step's parts in ms, with three that a prediction cannot know."""
     breakdowns = [each.prediction.breakdown_ms if each.prediction else None for each in candidates]
     unseen_ms = _UNSEEN_SHARE * min((sum(ms.values()) for ms in breakdowns if ms), default=0)
     loads = len({job.data.workers for job in jobs}) > 1
@@ -187,6 +188,8 @@ def _predicted_steps(
         own = {name: ms[name] for name in ("memory_bound", "optimizer", "host", "communication")}
         own["compute"] = ms["matmul"] + ms["attention"]
         own["forward"] = unseen_ms * job.microbatches / job.dims.pp
+        compiled_ms = ms["memory_bound"] + ms["host"] if job.compiler.backend else 0
+        own["unfused"] = _UNFUSED_SHARE * compiled_ms
         stretched = {name: each * (1 + ms["bubble"] / busy) for name, each in own.items()}
         return stretched | {"loading": loads * unseen_ms / (1 + job.data.workers)}
 
