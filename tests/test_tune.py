@@ -151,11 +151,17 @@ def test_ctrl_c_loses_nothing_and_resume_finishes(tmp_path, command):
 
 
 def test_a_launch_is_stopped_at_the_budget_and_more_time_finishes_the_search(tune, command):
-    flags = "+script.flags.ms=1000,1", "+script.flags.samples=64"
+    flags = "+script.flags.ms=600,1", "+script.flags.samples=64"
     answer = tune(f"script.path='{SCRIPT}'", *SHORT, *flags, "budget_s=3", expecting=1)
     assert answer["measured"] == 0 and "expbench resume DIR budget_s=" in tune.text
     status, output, _ = command("resume", "out", "budget_s=20")
     assert status == 0 and "(script.flags.ms=1)" in output.partition("Best:")[2]
+
+
+def test_a_slow_start_does_not_keep_the_budget_from_a_second_set_up(tune):
+    flags = "+script.flags.ms=600,1", "+script.flags.samples=64"
+    answer = tune(f"script.path='{SCRIPT}'", *SHORT, *flags, "budget_s=20", "repeats=3")
+    assert answer["best"]["overrides"]["script.flags.ms"] == "1"
 
 
 def on_cluster(*overrides):

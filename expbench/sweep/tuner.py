@@ -129,8 +129,8 @@ class Tuner(Policy):
             shortlists[self._jobs[index].compiler.backend].append(index)
         costs = {n: self._launch_s(n) for each in shortlists.values() for n in each[:_SHORTLIST]}
         affordable = [index for index in costs if costs[index] <= within_s]
-        if not affordable and not search.ranking and within_s > 0:
-            return min(costs, key=costs.__getitem__)
+        if not affordable and within_s > 0 and not (search.ranking and search.has_compared):
+            return min(costs, key=costs.__getitem__, default=None)
         # The root keeps a costly trial, such as the first to compile, from being put off too long.
         return max(affordable, key=lambda n: promise[n] / math.sqrt(costs[n]), default=None)
 
@@ -262,7 +262,9 @@ class Tuner(Policy):
         fresh_s = max(fewest * round_s, min(usual * round_s, _CONFIRMING * total_s))
         fresh_s = self._space.repeats * round_s if self._space.repeats else fresh_s
         verifying_s = 0 if self._why_not_verified(best) else self._verification_s(best)
-        return self._budget.left_s - min(fresh_s + verifying_s, 2 * _CONFIRMING * total_s)
+        # A slow start is not worth confirming at the price of trying nothing else.
+        most_s = 2 * _CONFIRMING * total_s if self._search.has_compared else self._budget.left_s / 2
+        return self._budget.left_s - min(fresh_s + verifying_s, most_s)
 
     def _launch_s(self, index: int, is_fresh: bool = False) -> float:
         step_s, job, costs = self._search.step_s(index), self._jobs[index], self._costs

@@ -52,6 +52,7 @@ class Search:
         self._results = {each.candidate: results[each.folder] for each in self._trials}
         self.planned = self._results.keys()
         self.measured = {n: result for n, result in self._results.items() if result.launches}
+        self.has_compared = len(self.measured.keys() | self.failed.keys()) > 1
         similarity = self._similarity = Similarity([each.settings for each in space.candidates])
 
         # A fresh launch that needs more memory than its trial has the last word on that.
