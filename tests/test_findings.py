@@ -49,7 +49,7 @@ ONE, PIPELINE = "world_size=1", "parallelism=pp parallelism.schedule=gpipe"
         ("wide", f"{ONE} train.fused_optimizer=false", "optimizer", "train.fused_optimizer=true"),
         (
             "chatty",
-            "parallelism.bucket_cap_mb=0.0001",
+            "parallelism.bucket_cap_mb=0.00001",  # a bucket for each bias too
             "small_collectives",
             "parallelism.bucket_cap_mb=25",
         ),
