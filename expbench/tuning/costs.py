@@ -29,7 +29,7 @@ class LaunchCosts:
             elif result.launches:
                 eager.append(max(0.0, trial.seconds[0] - stepping_s))
             if len(result.launches) > 1:
-                # The least, since a race's first round also waits for a second runner.
+                # The least, since a launch in a race can take longer than one alone.
                 self._again[trial.candidate] = max(0.0, min(trial.seconds) - stepping_s)
         # The first launch of all also waits for the runners.
         self._start_up_s = median(eager[1:] or [min([_START_UP_S, *eager])])
