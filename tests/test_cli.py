@@ -60,6 +60,14 @@ def test_bad_input_is_two_lines_status_2_and_no_trace_left(cli, without_torch, t
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.parametrize(("arguments", "status"), [("--help", 0), ("model=x", 2), ("status", 0)])
+def test_quick_commands_do_not_wait_for_numpy(cli, stored, tmp_path, arguments, status):
+    (tmp_path / "numpy.py").write_text("raise SystemExit('numpy was imported')")
+    folder = [stored] if arguments == "status" else []
+    done = cli(arguments, *folder, env={"PYTHONPATH": str(tmp_path)})
+    assert done.returncode == status, done.stderr
+
+
 def test_a_sweep_with_a_failure_says_so_at_once_and_ends_in_a_sorted_table(tmp_path):
     settings = quick(*custom("raises", "healthy", file="faulty"), "train.batch_size=1,512")
     done = subprocess.run(

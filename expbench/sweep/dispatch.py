@@ -15,7 +15,6 @@ from expbench.sweep.driver import Driver
 from expbench.sweep.plan import PlannedJob, with_added_jobs
 from expbench.sweep.publish import close_open
 from expbench.sweep.queue import SlurmQueue, plan_submissions
-from expbench.sweep.tuner import Tuner
 
 
 class Dispatcher:
@@ -50,6 +49,8 @@ class Dispatcher:
             try:
                 queue.submit(queued)
                 if direct and is_tuning(root.path):
+                    from expbench.sweep.tuner import Tuner  # scipy is slow to import
+
                     tuner = Tuner(root, self._progress, {})
                     Driver(self.cluster, self._progress, root.stop_if_asked, tuner).run([])
                 elif direct:

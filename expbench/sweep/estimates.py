@@ -19,7 +19,7 @@ from expbench.config.validate import hardware_profile
 from expbench.report.progress import Progress
 from expbench.results.prediction import Prediction, Traits
 from expbench.results.tuning import Space
-from expbench.tuning.memory import usable_bytes
+from expbench.tuning.capacity import usable_bytes
 from expbench.tuning.prediction_order import PredictionOrder
 
 

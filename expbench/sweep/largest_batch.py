@@ -15,7 +15,7 @@ from expbench.runtime.protocol import Failure
 from expbench.sweep.history import JobHistory
 from expbench.sweep.plan import PlannedJob, blank_result
 from expbench.tuning.batch_size import MAX_BATCH_SIZE, Attempt, largest_batch, with_batch_size
-from expbench.tuning.memory import measured_capacity
+from expbench.tuning.capacity import measured_capacity
 
 # The optimizer's state and DDP's buckets are complete after two steps. PowerSGD needs a third.
 _BRIEF = {

@@ -5,8 +5,6 @@ from dataclasses import replace
 
 from expbench.analysis.launch import TrainLaunch, merge_ranks
 from expbench.analysis.summary import summarize, with_verification
-from expbench.analysis.trace.merge import merge_traces
-from expbench.analysis.trace.runs import diagnose_job
 from expbench.config import warnings
 from expbench.config.effects import keys_of
 from expbench.config.errors import ConfigError
@@ -77,6 +75,10 @@ class SteppedTask(Task[TrainLaunch]):
 
 
 def _with_diagnosis(result: Result, job: Job, directory: RunDirectory) -> Result:
+    # Imported late, because numpy would slow down `status` and every config error.
+    from expbench.analysis.trace.merge import merge_traces
+    from expbench.analysis.trace.runs import diagnose_job
+
     try:
         diagnosis = diagnose_job(directory, result)
         merge_traces(directory, job.profiled_ranks)

@@ -10,33 +10,17 @@ from scipy.special import ndtr
 from expbench.config.schema import Job
 from expbench.results.schema import Result
 from expbench.results.tuning import Candidate, Exclusion, Space
+from expbench.tuning.capacity import measured_capacity
 from expbench.tuning.surrogate import Floats, Observation, Prior, Similarity, Surrogate
 
 # docs/prediction.md has the errors that these stand for.
-_PRIORS = {"cpu": Prior(0.04, 0.015, (0.003,)), "gpu": Prior(0.15, 0.025, (0.003,))}
+_CPU_PRIOR = Prior(0.04, 0.015, (0.003,))
+_GPU_PRIOR = Prior(0.15, 0.025, (0.003,))
 _UNPREDICTED = Prior(30, 0.05, (0.003,))
 _CLEARLY = 2.5  # standard deviations
-_USABLE_SHARE = {"cpu": 0.8, "gpu": 0.93}  # the rest is for the system, and the allocator
 _BATCH_KEY = re.compile(r"batch.?size|[._-]bs$|[._-]batch$|train\.microbatches", re.IGNORECASE)
 _SAME_MEMORY = ("parallelism.bucket_cap_mb", "data.workers", "data.prefetch")
 _CHECKPOINTING = "parallelism.checkpointing"
-
-
-def usable_bytes(device: str, total_bytes: float) -> int:
-    return round(total_bytes * _USABLE_SHARE[_kind(device)])
-
-
-def measured_capacity(result: Result) -> int | None:
-    """What a rank's tensors can take on the nodes that a job has run on."""
-    if (found := result.environment) is None:
-        return None
-    job, sharing = result.job, max((node.ranks_on_cpus for node in found.nodes), default=1)
-    if found.device_memory_bytes:
-        return usable_bytes(
-            job.device, found.device_memory_bytes / (sharing * job.shares_gpus or 1)
-        )
-    granted = (job.cluster.mem_gb or math.inf) * 2**30
-    return usable_bytes(job.device, min(found.memory_bytes, granted) / sharing)
 
 
 class Memory:
@@ -53,10 +37,11 @@ class Memory:
         self._space, self._jobs, self._out_of_memory = space, jobs, out_of_memory
         self._peaks = {n: peak for n, x in results.items() if (peak := x.memory.peak_bytes)}
         self._predicted = [each.predicted_bytes for each in space.candidates]
+        prior = _CPU_PRIOR if space.base.device == "cpu" else _GPU_PRIOR
         estimates = Surrogate(
             similarity,
             [{"peak": peak} if peak else None for peak in self._predicted],
-            _PRIORS[_kind(space.base.device)] if any(self._predicted) else _UNPREDICTED,
+            prior if any(self._predicted) else _UNPREDICTED,
             [Observation(*pair) for pair in self._peaks.items()],
         )
         self.estimated_bytes: Floats = np.exp(estimates.mean)
@@ -105,7 +90,3 @@ def _batches(candidate: Candidate, job: Job) -> list[float]:
         return [job.microbatch_size]
     flags = (value for key, value in candidate.settings.items() if _BATCH_KEY.search(key))
     return [float(value) if value.isdecimal() else 0.0 for value in flags]
-
-
-def _kind(device: str) -> str:
-    return "cpu" if device == "cpu" else "gpu"

@@ -2,7 +2,7 @@
 
 from expbench.results.schema import Result
 from expbench.results.tuning import Space
-from expbench.tuning.memory import measured_capacity
+from expbench.tuning.capacity import measured_capacity
 
 _STEPS = 6  # about as many as a verification runs, on each side
 _BYTES_PER_PARAMETER = 28  # the reference's weights, gradients and Adam state, and their copies
