@@ -53,14 +53,20 @@ class Cluster(ABC):
         return False
 
     def preload(self, job: Job, rank_module: str) -> None:
-        """Has the runners import torch while the caller does other work. Call `check` first."""
-        self._supervisor(job, LaunchObserver()).preload(rank_module)
+        """Has the runners import torch while the caller does other work. Call `check` first.
+
+        That includes those for a second launch, which takes turns with the first.
+        """
+        key = self._pool_key(job)
+        for pool in (key, _second(key)):
+            self._supervisor(job, pool, LaunchObserver()).preload(rank_module)
 
     def launch(self, job: Job, request: LaunchRequest, observer: LaunchObserver) -> Turns:
         """One launch, which runs while the generator is advanced. Closing it kills its ranks."""
-        key = self._free_pool(job)
+        key = self._pool_key(job)
+        key = _second(key) if key in self._busy else key
         try:
-            supervisor = self._supervisor(job, observer)
+            supervisor = self._supervisor(job, key, observer)
             self._busy.add(key)
             return (yield from supervisor.launch(request, self.sends_files))
         except BaseException as error:
@@ -82,13 +88,7 @@ class Cluster(ABC):
         """Each distinct `env` has its own runners, since libraries read variables on import."""
         return job.cluster.python, *sorted(job.env.items())
 
-    def _free_pool(self, job: Job) -> Hashable:
-        """A runner has one launch at a time, so a second launch beside it needs its own."""
-        key = self._pool_key(job)
-        return ("second", key) if key in self._busy else key
-
-    def _supervisor(self, job: Job, observer: LaunchObserver) -> LaunchSupervisor:
-        key = self._free_pool(job)
+    def _supervisor(self, job: Job, key: Hashable, observer: LaunchObserver) -> LaunchSupervisor:
         if key not in self._pools and len(self._pools) == _MAX_POOLS:
             # Jobs are launched round-robin, so the newest pool is the last to be needed again.
             newest = next(each for each in reversed(self._pools) if each not in self._busy)
@@ -103,3 +103,8 @@ class Cluster(ABC):
         node.send(protocol.Configure(self._token, job.env, toward, interface, self.watches_link))
         node.sends_keep_alives = self.watches_link
         return node
+
+
+def _second(pool_key: Hashable) -> Hashable:
+    """A runner has one launch at a time, so a second launch beside it needs its own."""
+    return "second", pool_key

@@ -41,7 +41,7 @@ class RemoteCluster(Cluster):
             if not (hosts := {(runner_key, host) for host in self._layout(job)}) <= checked:
                 checked |= hosts
                 try:
-                    self._supervisor(job, LaunchObserver())
+                    self._supervisor(job, self._pool_key(job), LaunchObserver())
                 except NodeLost as error:
                     raise ConfigError(f"{error}\n  {self._advice(job)}") from None
 
