@@ -2,6 +2,7 @@
 
 import math
 from itertools import product
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 
 from expbench.config.machine import Hardware
 from expbench.results.prediction import Prediction, Traits
-from expbench.results.tuning import Candidate
+from expbench.results.tuning import Candidate, Trial
 from expbench.tuning.batch_size import Attempt, largest_batch
+from expbench.tuning.costs import LaunchCosts
 from expbench.tuning.prediction_order import PredictionOrder
 from expbench.tuning.search import _TIME, _predicted_steps
 from expbench.tuning.space import KEYS, meshes, variants
@@ -150,3 +152,11 @@ def test_the_automatic_space_has_every_kind_of_setting_and_only_known_keys(resol
         assert not any("compiler" in each for each in variants(job, traits, ["compiler"]))
     axes = {f"parallelism.{name}" for name in ("tp", "pp", "cp", "ep", "replicate")}
     assert varied == {*KEYS, "compiler"} - axes
+
+
+def test_a_relaunch_costs_neither_a_runners_start_nor_as_little_as_one_cut_short(resolved):
+    job = resolved("train.warmup=2")
+    launches, step_ms = [SimpleNamespace(step_ms=[100] * 3)] * 2, SimpleNamespace(estimate=100)
+    result = SimpleNamespace(job=job, launches=launches, step_ms=step_ms)
+    costs = LaunchCosts([Trial("0", 0, seconds=[1.7, 11.0, 0.6])], {"0": result})
+    assert costs.again_s(0, job) == pytest.approx(1.2)

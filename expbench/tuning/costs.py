@@ -1,6 +1,7 @@
 """What a launch will take of the budget, going by those before it."""
 
 from collections.abc import Mapping, Sequence
+from heapq import nlargest
 from statistics import median
 
 from expbench.config.schema import Job
@@ -30,7 +31,8 @@ class LaunchCosts:
                 eager.append(max(0.0, trial.seconds[0] - stepping_s))
             if len(result.launches) > 1:
                 # The least, since a launch in a race can take longer than one alone.
-                self._again[trial.candidate] = max(0.0, min(trial.seconds) - stepping_s)
+                not_cut_short = nlargest(len(result.launches), trial.seconds)
+                self._again[trial.candidate] = max(0.0, min(not_cut_short) - stepping_s)
         # The first launch of all also waits for the runners.
         self._start_up_s = median(eager[1:] or [min([_START_UP_S, *eager])])
 
