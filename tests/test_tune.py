@@ -11,6 +11,7 @@ import pytest
 from conftest import EXPBENCH, custom, from_file, needs_browser, needs_hosts, needs_slurm
 from sandbox import wait_until
 from test_report import opened, texts
+from test_slurm import queued
 from test_ssh import over
 
 import expbench
@@ -133,6 +134,21 @@ def test_absent_hardware_is_ranked_by_prediction_in_a_space_that_computes_the_sa
         assert command(subcommand, "out")[0] == 0
 
 
+def test_what_a_yaml_file_sets_stays_even_if_it_is_the_default(tune):
+    Path("conf/experiment").mkdir(parents=True)
+    Path("conf/experiment/mine.yaml").write_text(
+        "# @package _global_\n"
+        "defaults: [{override /parallelism: ddp}, {override /compiler: eager}]\n"
+        "train: {microbatches: 1}\n"
+        "repeats: 3\n"
+    )
+    tune("--config-dir=conf", "experiment=mine", "world_size=2", "hardware=h100", *SHORT[1:])
+    space = Space.read(Path("out"))
+    varied = {key for each in space.candidates for key in each.settings}
+    assert varied == {"parallelism.checkpointing", "parallelism.bucket_cap_mb"}
+    assert space.repeats == 3
+
+
 def test_ctrl_c_loses_nothing_and_resume_finishes(tmp_path, command):
     words = [EXPBENCH, "tune", *tunable("superlinear"), "train.microbatches=1,4,16", *QUICKEST]
     with subprocess.Popen(words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as driver:
@@ -151,7 +167,8 @@ def test_ctrl_c_loses_nothing_and_resume_finishes(tmp_path, command):
 
 
 def test_a_launch_is_stopped_at_the_budget_and_more_time_finishes_the_search(tune, command):
-    flags = "+script.flags.ms=600,1", "+script.flags.samples=64"
+    # The first launch's four steps alone outlast the budget, however quickly it starts.
+    flags = "+script.flags.ms=1000,1", "+script.flags.samples=64"
     answer = tune(f"script.path='{SCRIPT}'", *SHORT, *flags, "budget_s=3", expecting=1)
     assert answer["measured"] == 0 and "expbench resume DIR budget_s=" in tune.text
     status, output, _ = command("resume", "out", "budget_s=20")
@@ -175,6 +192,21 @@ def test_under_slurm_the_search_has_one_allocation(slurm):
     assert "the best is job" in output and "Best: job 2 (train.microbatches=4)" in output
     results = slurm.results()
     assert len(results) == 4 and len({each.environment.slurm_job for each in results}) == 1
+
+
+@needs_slurm
+def test_under_slurm_ctrl_c_frees_the_allocation_and_resume_goes_on_in_another(slurm):
+    driver = slurm.start(*on_cluster("cluster=slurm", "cluster.ranks_per_node=1"))
+    wait_until(lambda: (slurm.out / "1/result.json").exists(), seconds=120)
+    driver.send_signal(signal.SIGINT)
+    assert "expbench resume" in slurm.finish(driver, expecting=130)
+    wait_until(lambda: not queued(slurm), seconds=30)
+
+    before = slurm.results()[0]
+    assert "Best: job 2 (train.microbatches=4)" in slurm.run("resume", "out")
+    first, _, best, _ = slurm.results()
+    assert first.launches[0] == before.launches[0]
+    assert best.environment.slurm_job != before.environment.slurm_job
 
 
 @needs_hosts

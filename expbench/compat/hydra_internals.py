@@ -18,6 +18,7 @@ from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
+from hydra.types import RunMode
 from omegaconf import DictConfig
 
 __all__ = [
@@ -94,6 +95,18 @@ class ConfigLoader(ConfigLoaderImpl):
 
     def accept(self, overrides: Sequence[str]) -> None:
         self._known_good.add(tuple(overrides))
+
+    def inputs(
+        self, config_name: str, overrides: Sequence[str]
+    ) -> tuple[list[str], list[tuple[str, ConfigResult]]]:
+        """The groups whose default is overridden, and each config that is read with its package."""
+        found = self.compute_defaults_list(config_name, list(overrides), RunMode.RUN)
+        configs = [
+            (each.package or "", config)
+            for each in found.defaults
+            if each.config_path and (config := self.repository.load_config(each.config_path))
+        ]
+        return list(found.overrides.override_choices), configs
 
     def load_sweep_config(
         self, master_config: DictConfig, sweep_overrides: list[str]

@@ -23,9 +23,9 @@ from expbench.compat.hydra_internals import ConfigLoader, Hydra, expand_grid
 from expbench.config.derive import Deriver, JobConfig
 from expbench.config.errors import ConfigError
 from expbench.config.explain import OTHER_LAUNCHER, explained
-from expbench.config.keys import parse_override
+from expbench.config.keys import flatten, parse_override
 from expbench.config.schema import CUSTOM_BUILDER, GROUPS, Job
-from expbench.config.sources import built_in_options, search_path
+from expbench.config.sources import OWN_FOLDERS, built_in_options, search_path
 from expbench.config.stock import default_job
 from expbench.config.submitit import refuse_submitit
 from expbench.config.validate import validate
@@ -153,6 +153,20 @@ class Composer:
         values = {str(key): _to_container(config[key]) for key in config if key != "hydra"}
         unresolved: Any = OmegaConf.to_container(config, enum_to_str=True)
         return config, JobConfig(values, unresolved, unresolved.pop("hydra"))
+
+    def chosen_keys(self, overrides: Sequence[str]) -> set[str]:
+        """The keys and groups that overrides or the user's files set, even to their defaults."""
+        with explained():
+            groups, configs = self._loader.inputs(
+                self.config_name, self.expand_shorthands(overrides)
+            )
+        keys = {*groups, *(parse_override(override)[0] for override in overrides)}
+        for package, file in configs:
+            if file.provider in OWN_FOLDERS:
+                values: Any = OmegaConf.to_container(file.config)
+                written = flatten(values, prefix=package and f"{package}.")
+                keys |= {key for key, value in written.items() if value is not None}
+        return keys
 
     def expand_shorthands(self, overrides: Sequence[str]) -> list[str]:
         """The overrides with their shorthands expanded. Most need our own primary config."""

@@ -21,7 +21,7 @@ def flatten(config: Job | Mapping[str, Any], prefix: str = "") -> dict[str, Any]
     flat = {}
     # Not msgspec.to_builtins, which omits the keys that a job from an older file left at default.
     for name, value in (as_dict(config) if isinstance(config, Job) else config).items():
-        key = prefix + name
+        key = f"{prefix}{name}"
         if isinstance(value, dict) and key not in _OPEN_MAPPINGS:
             flat.update(flatten(value, prefix=f"{key}."))
         else:

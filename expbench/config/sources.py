@@ -20,6 +20,7 @@ from expbench.config.text import read_text
 _PACKAGE = Path(__file__).parents[1]
 # conf/ is inside the package in a wheel, and beside it in a checkout.
 BUILT_IN = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+OWN_FOLDERS = ("--config-path", "--config-dir")  # the providers of the user's files
 
 
 @cache

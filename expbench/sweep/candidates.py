@@ -38,7 +38,7 @@ class SpaceBuilder:
         grid: Sequence[Sequence[str]],
         estimator: Estimator,
     ) -> None:
-        self._flags, self._compose, self._resolve = composer.flags, compose, resolve
+        self._composer, self._compose, self._resolve = composer, compose, resolve
         self._grid, self._estimator = grid, estimator
         self._asked, self._secrets = compose(grid[0]), SecretVariables()
         self._candidates: list[Candidate] = []
@@ -86,7 +86,7 @@ class SpaceBuilder:
                 "A script builds its own set-up, so tune needs the values to try: list them, as in "
                 "+script.flags.workers=0,2,4."
             )
-        fixed = fixed_keys(asked, [parse_override(each)[0] for each in given])
+        fixed = fixed_keys(asked, self._composer.chosen_keys(given))
         fixed |= {"train.microbatches"} if asked.wants_largest_batch else set()
         shared = self._with_one_global_batch(given)
         if asked.world_size == "auto":
@@ -143,7 +143,7 @@ class SpaceBuilder:
         if key not in self._identities and (keeps_conflict or not candidate.conflict):
             self._identities.add(key)
             self._secrets.of_job(job)  # this names them, for the command
-            candidate.command = command_line(self._flags, overrides, self._secrets)
+            candidate.command = command_line(self._composer.flags, overrides, self._secrets)
             candidate.wants_largest_batch = composed.wants_largest_batch
             self._candidates.append(candidate)
             self.jobs.append(job)

@@ -46,7 +46,7 @@ class TuneCommand:
         if (grid := composer.expand(self._master)) is None or self._master.hydra.callbacks:
             raise ConfigError("tune makes its own jobs: remove hydra/sweeper and hydra.callbacks.")
         self._asked = self._compose(grid[0])
-        self._given = [parse_override(each)[0] for each in grid[0]]
+        self._given = composer.chosen_keys(grid[0])
         self._grid = _without_search_keys(grid, self._asked)
         _check(self._asked)
         self._dispatcher = Dispatcher(progress)
