@@ -29,7 +29,7 @@ check: lint
 # Three workers on two cores, because the cluster tests spend much of their time waiting.
 WORKERS ?= 3
 test: $(READY)
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m "not quiet" $(TESTS)
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m "not quiet" $(TESTS)
 	$(BIN)/pytest -m "quiet" $(TESTS)
 
 test-floor:
@@ -65,9 +65,11 @@ bench: $(READY) .venv-peers/.ready
 		echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; \
 	done; exit $$status
 
+# llm-analysis pins a huggingface-hub that optimum-benchmark cannot use, and it runs without one.
 .venv-peers/.ready: benchmarks/peers.txt constraints.txt
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install --quiet --constraint constraints.txt --requirement $<
+	.venv-peers/bin/pip install --quiet --no-deps llm-analysis==0.2.2
 	touch $@
 
 matrix: $(READY)

@@ -3,10 +3,12 @@ import itertools
 import json
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
@@ -33,6 +35,10 @@ settings.load_profile("seeded")
 
 FACTORIES = Path(__file__).parent / "factories"
 EXPBENCH = str(Path(sys.executable).with_name("expbench"))
+# They start first, and then those with the most tests, so that the workers finish together.
+SLOWEST_FILES = re.compile(
+    "test_(calibrate|chaos|compile|docs|experts|gpu_check|parallel|resume|slurm|ssh|tune)"
+)
 QUICK = {
     "device": "cpu",
     "repeats": 1,
@@ -82,6 +88,8 @@ def living_in_groups(pids):
 
 
 def pytest_collection_modifyitems(items):
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (not SLOWEST_FILES.fullmatch(item.path.stem), -counts[item.path]))
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
     if needing_gpu:
         import torch
