@@ -23,6 +23,8 @@ def with_bare_loop(batch_size: int, rows: int) -> tuple:
 
     model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(4)))
     inputs = torch.randn(batch_size, rows, 128)
+    if dist.barrier.__name__ != "barrier":  # expbench calls a factory again, to find the samples
+        return model, inputs
     own = inputs[: batch_size // dist.get_world_size()].clone()
     twin = torch.nn.parallel.DistributedDataParallel(
         copy.deepcopy(model), gradient_as_bucket_view=True
@@ -60,7 +62,9 @@ def reported_over_bare(ranks: int) -> tuple[float, list[float]]:
         run(EXPBENCH, *job.split(), *timing.split(), *files, f"hydra.run.dir='{folder}'")
         (result,) = expbench.load(folder)
         logs = Path(folder, "logs/rank0.log").read_text().split("Launch ")[1:]
-    bare = [fmean(map(float, re.findall(r"bare_ms (\S+)", log)[1:][:WINDOWS])) for log in logs]
+    loops = [re.findall(r"bare_ms (\S+)", log) for log in logs]
+    assert all(len(each) == WINDOWS + 1 for each in loops), "not one bare loop for each barrier"
+    bare = [fmean(map(float, each[1:])) for each in loops]
     ours = [fmean(launch.step_ms) for launch in result.launches]
     return fmean(bare), [x / y for x, y in zip(ours, bare, strict=True)]
 

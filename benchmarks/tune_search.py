@@ -24,13 +24,14 @@ import expbench
 sys.path.append(str(HERE.parent / "tests"))
 from sandbox import Sandbox
 
-ROUNDS = 2
+ROUNDS = 3
 SHARED = "world_size=2 cluster.threads_per_rank=1"
 GRID = "repeats=3 profiler=none train.warmup=3 train.duration_s=2"
 # The rivals' launches are as brief as tune's own.
 BRIEF = "repeats=1 profiler=none train.warmup=2 train.duration_s=0.4"
 OPTUNA = "hydra/sweeper=optuna hydra.sweeper.n_trials=10000 hydra.sweeper.n_jobs=1"
 TIMED_OUT = 124
+LEAST_LEAD = 1.01  # so that a tie is not ahead
 
 
 class Case(NamedTuple):
@@ -104,7 +105,7 @@ class Comparison:
     def time_over(self, chosen: str, best: str) -> float:
         if chosen == best:
             return 1.0
-        options = "ab", best, chosen, "--json", "margin_pct=2", "budget_s=25", "profiler=none"
+        options = "ab", best, chosen, "--json", "margin_pct=2", "budget_s=60", "profiler=none"
         done = self.once(f"ab {chosen}".replace("=", " "), EXPBENCH, *options, has_lists=False)
         return json_in(done["output"])["pairs"][0]["ratio"]
 
@@ -143,8 +144,9 @@ def main(folder: Path, rounds: int) -> bool:
         verdicts.append(judge(f"{name}, over the grid's best", ratios["tune"], high=1.05))
         verdicts.append(judge(f"{name}, time over the budget", ratios["budget"], high=1.1))
     for rival in ("random", "tpe"):
-        leads = [geometric_mean(x[rival]) / geometric_mean(x["tune"]) for x in found.values()]
-        verdicts.append(judge(f"The step time of {rival}'s choice over tune's", leads, low=1))
+        leads = (geometric_mean(x[rival]) / geometric_mean(x["tune"]) for x in found.values())
+        what = f"The step time of {rival}'s choices over tune's"
+        verdicts.append(judge(what, [geometric_mean(leads)], low=LEAST_LEAD))
     return all(verdicts)
 
 
