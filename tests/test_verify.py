@@ -76,6 +76,12 @@ def test_compression_reports_its_error_instead_of_a_verdict(bench):
         assert warnings_with(result, "Compression")
 
 
+def test_powersgd_names_the_scalar_parameter_that_torch_would_fail_on(bench):
+    settings = "parallelism.comm_hook=powersgd", "train.warmup=3"
+    (result,) = bench(*custom("with_a_scalar_parameter"), *settings)
+    assert result.status == "skipped" and "fails on temperature" in result.error.message
+
+
 def test_dropout_is_off_for_the_check_alone(bench):
     checked, plain = bench("model=hf_bert", "model.size=tiny", "train.lr=0", "verify=true,false")
     assert checked.verification.passed

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from expbench.compat.modules import ddp_bucket_bytes
+from expbench.config.errors import Conflict
 from expbench.config.strategies import POWERSGD_PLAIN_STEPS
 from expbench.parallel.base import DataParallel
 from expbench.parallel.buckets import GradientBuckets
@@ -47,6 +48,7 @@ class Ddp(DataParallel):
         elif options.comm_hook == "bf16":
             wrapped.register_comm_hook(group, _bf16_hook)
         elif options.comm_hook == "powersgd":
+            _refuse_scalars(model)
             state = PowerSGDState(group, options.powersgd_rank, POWERSGD_PLAIN_STEPS)
             wrapped.register_comm_hook(state, _powersgd_hook)
         hook_state = [state.error_dict, state.p_memory_dict, state.q_memory_dict] if state else []
@@ -107,6 +109,15 @@ class Zero1(Ddp):
 def _bf16_hook(group: Any, bucket: dist.GradBucket) -> Future[Tensor]:
     """Wraps torch's hook, which DDP rejects by name outside NCCL although gloo supports bf16."""
     return default_hooks.bf16_compress_hook(group, bucket)
+
+
+def _refuse_scalars(model: nn.Module) -> None:
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.ndim == 0:
+            raise Conflict(
+                f"torch's PowerSGD fails on {name}, which has no dimensions: give it the shape "
+                "(1,), or use parallelism.comm_hook=bf16."
+            )
 
 
 def _powersgd_hook(state: PowerSGDState, bucket: dist.GradBucket) -> Future[Tensor]:

@@ -18,6 +18,12 @@ def mlp(batch_size, width=32, depth=3):
     return model, torch.randn(batch_size, width, generator=generator) + 1
 
 
+def with_a_scalar_parameter(batch_size):
+    model, inputs = mlp(batch_size)
+    model.temperature = nn.Parameter(torch.tensor(2.0))
+    return model, inputs
+
+
 class Regression(nn.Module):
     def __init__(self, wrap):
         super().__init__()
