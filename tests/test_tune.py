@@ -15,7 +15,9 @@ from test_slurm import queued
 from test_ssh import over
 
 import expbench
+from expbench.results.directory import RunDirectory
 from expbench.results.tuning import Space, TuningState
+from expbench.sweep.tuner import Tuner
 
 SHORT = ("device=cpu", "train.steps=3", "train.warmup=1", "hydra.sweep.dir=out")
 TWO_RANKS = ("world_size=2", "train.global_batch_size=32")
@@ -83,12 +85,13 @@ def test_running_out_of_memory_rules_out_those_that_need_more(tune):
     assert answer["best"]["overrides"]["train.microbatches"] == "4" and answer["gain"] is None
     assert 1 not in {each.job.microbatches for each in expbench.load("out")}
     assert "the starting set-up is one that ran out of memory" in tune.text
+    assert "Its log is" not in tune.text
 
 
 def test_if_nothing_fits_it_names_a_limit_in_which_the_closest_does(tune):
     space = *tunable("plain"), "train.microbatches=1,4,16", *QUICKEST
     assert tune(*space, "tune.memory_gib=1e-5", expecting=1)["best"] is None
-    assert "The closest is train.microbatches=16, which took" in tune.text
+    assert "No set-up fits.\n  The closest is train.microbatches=16, which took" in tune.text
     (limit,) = re.findall(r"It would fit in (tune.memory_gib=\S+)\.", tune.text)
 
     Path("out").rename("first")
@@ -173,6 +176,32 @@ def test_a_launch_is_stopped_at_the_budget_and_more_time_finishes_the_search(tun
     assert answer["measured"] == 0 and "expbench resume DIR budget_s=" in tune.text
     status, output, _ = command("resume", "out", "budget_s=20")
     assert status == 0 and "(script.flags.ms=1)" in output.partition("Best:")[2]
+
+
+def test_a_launch_stopped_before_its_peak_cannot_win_under_a_limit(tune, monkeypatch):
+    first = RunDirectory(Path("out/0"))
+    monkeypatch.setattr(Tuner, "is_overdue", lambda _: first.has_launch(0, 2))
+    space = *tunable("stuck_after_four_steps"), "parallelism.bucket_cap_mb=1,2"
+    answer = tune(*space, "tune.memory_gib=1", expecting=1)
+    assert reasons(answer, "parallelism.bucket_cap_mb") == {"1": "no_peak", "2": "too_long"}
+    assert "failed_after_timing" not in first.read_result().warning_kinds
+    assert first.log_file(0).exists() and not RunDirectory(Path("out/1")).log_file(0).exists()
+
+
+def test_planning_keeps_to_the_budget_and_claims_nothing_of_what_it_left_out(tune, monkeypatch):
+    monkeypatch.setattr("expbench.sweep.candidates._ALWAYS_PLANNED", 4)
+    monkeypatch.setattr("expbench.sweep.tune._PLANNING_SHARE", (0, 0))
+    job = "model.args.layers=2", "world_size=2", "hardware=h100", "tune.memory_gib=1e-6"
+    answer = tune(*job, "budget_s=600", "hydra.sweep.dir=out", expecting=1)
+    assert answer["candidates"] == 5 + 4  # each mesh, and the first variants
+    (left,) = set(re.findall(r"no time to plan up to (\d+) more", tune.text))
+    assert int(left) > 100 and f"to fit, but {left} more may. Raise budget_s." in tune.text
+
+
+def test_with_no_time_for_the_model_it_says_what_the_space_lacks(tune):
+    tune("parallelism=ddp", "world_size=2", "hardware=h100", "budget_s=0.01", expecting=1)
+    assert "The model could not be inspected" in tune.text
+    assert "No set-up could be predicted. Raise budget_s." in tune.text
 
 
 def test_a_slow_start_does_not_keep_the_budget_from_a_second_set_up(tune):

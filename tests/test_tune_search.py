@@ -1,7 +1,9 @@
 """The search of `expbench tune`, on made-up costs whose best is found by trying all."""
 
 import math
+from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,13 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from expbench.analysis.tuning import Tuning
 from expbench.config.machine import Hardware
 from expbench.results.prediction import Prediction, Traits
 from expbench.results.tuning import Candidate, Trial
 from expbench.tuning.batch_size import Attempt, largest_batch
 from expbench.tuning.costs import LaunchCosts
 from expbench.tuning.prediction_order import PredictionOrder
-from expbench.tuning.search import _TIME, _predicted_steps
+from expbench.tuning.search import _TIME, Search, _predicted_steps
 from expbench.tuning.space import KEYS, meshes, variants
 from expbench.tuning.surrogate import Observation, Prior, Similarity, Surrogate
 
@@ -160,3 +163,16 @@ def test_a_relaunch_costs_neither_a_runners_start_nor_as_little_as_one_cut_short
     result = SimpleNamespace(job=job, launches=launches, step_ms=step_ms)
     costs = LaunchCosts([Trial("0", 0, seconds=[1.7, 11.0, 0.6])], {"0": result})
     assert costs.again_s(0, job) == pytest.approx(1.2)
+
+
+def test_a_trial_that_is_stopped_at_once_does_not_look_fast():
+    tuning = Tuning.read(Path(__file__).parent / "stored/tune")
+    first, second = tuning.state.trials[:2]
+    results = tuning.results | {"1": replace(tuning.results["1"], launches=[])}
+
+    def step_s(*later):
+        jobs = [tuning.space.job(0), tuning.space.job(1)]
+        return Search(tuning.space, jobs, [first, *later], results).step_s(1)
+
+    assert step_s(replace(second, seconds=[0.001], failure="cancelled")) == step_s()
+    assert step_s(replace(second, seconds=[60], failure="cancelled")) > 10 * step_s()

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import is_dataclass, replace
+from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
@@ -67,6 +68,7 @@ def spell(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, sort_keys=True)
 
 
+@lru_cache(maxsize=4096)
 def parse_override(override: str) -> tuple[str, str]:
     """An override's key and value for display: unescaped, and with secrets hidden."""
     key, _, value = shown_override(override).partition("=")

@@ -170,7 +170,10 @@ class Progress:
 
     def _explain(self, prefix: str, result: Result, directory: RunDirectory) -> None:
         self.explained.add(result.name)
-        self.say(f"{prefix}: {describe_error(result, directory)}", is_error=True)
+        text = describe_error(result, directory)
+        if result.status == "oom" and self._own_keys is not None:  # a search needs no advice
+            text = text.partition("\n")[0]
+        self.say(f"{prefix}: {text}", is_error=True)
 
     def _name(self, result: Result) -> str:
         if self._is_alone:

@@ -23,6 +23,7 @@ _REASONS: dict[Exclusion, str] = {
     "like_mismatch": "split the model like one that trained wrongly",
     "oom": "ran out of memory",
     "over_limit": "took more than tune.memory_gib",
+    "no_peak": "ended with no peak memory to hold against tune.memory_gib",
     "needs_more": "would need at least the memory of one that did not fit",
     "predicted_too_large": "would clearly not fit, by prediction",
     "too_long": "took too long for the budget",
@@ -37,6 +38,7 @@ def introduction(space: Space, state: TuningState) -> Iterator[str]:
     yield f"Tuning {counted(len(valid), 'set-up')}{'' if space.predicted_for else limit}"
     yield f"  They differ in {keys}."
     yield f"  The start is {space.candidates[START].label}."
+    yield from _gaps(space)
     shared = set.intersection(*(set(each.warnings) for each in valid))
     yield from (f"warning: {each.message}" for each in valid[0].warnings if each in shared)
 
@@ -130,7 +132,7 @@ def conclusions(tuning: Tuning) -> Iterator[str]:
             f"This cluster is not hardware={space.predicted_for}, so nothing was run: "
             f"{counted(predicted, 'set-up')} ranked by prediction alone."
         )
-        if predicted < valid:
+        if 0 < predicted < valid:
             yield f"  They are the most promising of {valid:,}: for more, raise budget_s."
     else:
         yield f"Measured {len(tuning.measured)} of {valid:,} set-ups in {state.spent_s:.0f} s."
@@ -157,6 +159,7 @@ def ruled_out(tuning: Tuning) -> Iterator[str]:
 
 
 def cautions(tuning: Tuning) -> Iterator[str]:
+    yield from _gaps(tuning.space)
     if tuning.winner is None:
         return
     if (best := tuning.best) is None:
@@ -170,6 +173,20 @@ def cautions(tuning: Tuning) -> Iterator[str]:
         yield (
             "warning: The script's samples were not counted, so set-ups are ranked by their steps "
             "per second. If a flag changes the work of a step, set script.samples_per_step."
+        )
+
+
+def _gaps(space: Space) -> Iterator[str]:
+    if space.unplanned:
+        yield (
+            f"warning: The budget had no time to plan up to {space.unplanned:,} more set-ups. To "
+            "include them, start again with a larger budget_s, or with more keys fixed."
+        )
+    if space.is_model_unknown:
+        yield (
+            "warning: The model could not be inspected before its launch, so checkpointing and "
+            "loader workers are not varied, and a BatchNorm may see another number of samples. "
+            "List the values to try, or raise budget_s if it is slow to build."
         )
 
 
@@ -195,6 +212,8 @@ def _measured_winner(tuning: Tuning, winner: int) -> Iterator[str]:
 
 def _gain(tuning: Tuning) -> str:
     if tuning.winner == START:
+        if len(tuning.measured) == 1 and _undecided(tuning) > 1:
+            return f"It is the starting set-up, and no other was timed. {_more_time(tuning.space)}"
         return "It is the starting set-up: none was found to be faster."
     if (gain := tuning.gain) is None:
         if reason := tuning.state.excluded.get(START):
@@ -224,14 +243,18 @@ def _predicted_winner(space: Space, winner: int) -> Iterator[str]:
 def _no_winner(tuning: Tuning) -> Iterator[str]:
     space, excluded = tuning.space, tuning.state.excluded
     too_large = ("oom", "over_limit", "needs_more", "predicted_too_large")
-    if not (large := [n for n, reason in excluded.items() if reason in too_large]):
-        is_short = "too_long" in excluded.values() or not tuning.results or not excluded
-        more = " Give it more time with `expbench resume DIR budget_s=SECONDS`." * is_short
-        yield f"No set-up could be {'predicted' if space.predicted_for else 'measured'}.{more}"
+    large = [n for n, reason in excluded.items() if reason in too_large]
+    undecided = _undecided(tuning)
+    more_time = f" {_more_time(space)}" * bool(undecided)
+    if not large:
+        yield f"No set-up could be {'predicted' if space.predicted_for else 'measured'}.{more_time}"
         return
     measured = {n: peak for n, x in tuning.measured.items() if (peak := x.memory.peak_bytes)}
     peaks = measured or {n: peak for n in large if (peak := space.candidates[n].predicted_bytes)}
-    yield "No set-up fits."
+    if undecided:
+        yield f"No set-up was found to fit, but {undecided:,} more may.{more_time}"
+    else:
+        yield "No set-up fits."
     if peaks:
         closest = min(peaks, key=peaks.__getitem__)
         how = "took" if measured else "is predicted to take"
@@ -243,6 +266,18 @@ def _no_winner(tuning: Tuning) -> Iterator[str]:
         yield f"  With {space.roomier}, one that uses fsdp is predicted to fit."
     elif not peaks:
         yield "  Each that was tried ran out of memory: try more ranks, or a smaller batch."
+
+
+def _undecided(tuning: Tuning) -> int:
+    """How many set-ups are not ruled out, or only for lack of time."""
+    out = sum(reason != "too_long" for reason in tuning.state.excluded.values())
+    return len(tuning.space.candidates) + tuning.space.unplanned - out
+
+
+def _more_time(space: Space) -> str:
+    if space.predicted_for:
+        return "Raise budget_s."
+    return "Give it more time with `expbench resume DIR budget_s=SECONDS`."
 
 
 def _cause(tuning: Tuning, index: int) -> str | None:

@@ -23,6 +23,7 @@ Exclusion = Literal[
     "like_mismatch",
     "oom",
     "over_limit",
+    "no_peak",
     "needs_more",
     "predicted_too_large",
     "too_long",
@@ -66,6 +67,8 @@ class Space:
     fixed: list[str] = field(default_factory=list)  # the keys that the user set
     predicted_for: str | None = None  # the hardware, if nothing is to be launched
     roomier: str | None = None  # overrides that are predicted to fit, if no candidate is
+    unplanned: int = 0  # set-ups that the budget had no time to compose
+    is_model_unknown: bool = False  # the space was built without inspecting it
 
     @property
     def limit_bytes(self) -> int | None:

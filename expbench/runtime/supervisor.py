@@ -34,7 +34,6 @@ Turns = Generator[protocol.AwaitingTurn, int, Failure | None]
 _TICK_S = 0.5  # infrequent, since waking up takes a core from the ranks
 _ROOT_CAUSE_TIMEOUT_S = 3.0  # after a broken connection, for the rank that caused it to report
 _SILENCE_MARGIN_S = 8.0
-_OVERDUE = "It was stopped, to keep to budget_s."
 
 
 class LaunchObserver:
@@ -103,6 +102,8 @@ class LaunchSupervisor:
         self._broadcast(protocol.Preload(self._job, rank_module))
 
     def launch(self, request: LaunchRequest, sends_files: bool) -> Turns:
+        if self._observer.is_overdue():
+            return _overdue()
         directory, first = RunDirectory(Path(request.directory)), self._assignments[0]
         host = first.info.interfaces[self._interface(first)]
         for assignment in self._assignments:
@@ -183,7 +184,7 @@ class LaunchSupervisor:
             if isinstance(message, protocol.Done):
                 working.discard(node)
             if working and not self._failures and self._observer.is_overdue():
-                self._failures.append(Failure("cancelled", Error(None, _OVERDUE), time.time()))
+                self._failures.append(_overdue())
             if not working or any(not failure.is_secondary for failure in self._failures):
                 break
             if self._failures:
@@ -253,6 +254,10 @@ class LaunchSupervisor:
             elif isinstance(message, protocol.FileChunk) and self._receiver:
                 self._receiver.write(message)
             yield received
+
+
+def _overdue() -> Failure:
+    return Failure("cancelled", Error(None, "It was stopped, to keep to budget_s."), time.time())
 
 
 def _check_versions(assignments: Sequence[NodeAssignment]) -> None:

@@ -1,8 +1,9 @@
 """Composing the set-ups of `expbench tune`, and finding which of them can run."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from expbench.config.compose import Composer
 from expbench.config.errors import ConfigError, Conflict
@@ -12,6 +13,7 @@ from expbench.config.schema import GROUPS, Job
 from expbench.config.secret_variables import SecretVariables
 from expbench.report.progress import Progress
 from expbench.results.collection import setting
+from expbench.results.prediction import Traits
 from expbench.results.tuning import START, Candidate, Space
 from expbench.sweep.estimates import Estimator
 from expbench.sweep.plan import as_asked, blank_result, command_line, resolved
@@ -19,6 +21,9 @@ from expbench.sweep.preflight import check_backend
 from expbench.tasks import identity
 from expbench.tuning.space import KEYS, fixed_keys, meshes, variants
 
+Item = TypeVar("Item")
+
+_ALWAYS_PLANNED = 500  # set-ups, whatever the budget
 _BATCH, _GLOBAL_BATCH = "train.batch_size", "train.global_batch_size"
 WITHOUT_BATCH = dict.fromkeys((_BATCH, _GLOBAL_BATCH, "train.microbatches"))
 _OTHER_STATISTICS = (
@@ -44,6 +49,7 @@ class SpaceBuilder:
         self._candidates: list[Candidate] = []
         self._identities: set[str] = set()
         self._by_groups: dict[tuple[str, ...], dict[str, Any]] = {}
+        self._unplanned, self._is_model_unknown = 0, False
         self.jobs: list[Job] = []  # by candidate; resolved, unless it cannot run
 
     @cached_property
@@ -61,11 +67,12 @@ class SpaceBuilder:
                 conflicts.append(conflict)
         raise conflicts[0]
 
-    def build(self, progress: Progress) -> Space:
+    def build(self, progress: Progress, until: float) -> Space:
+        """A large space is cut short at `until`, on the monotonic clock."""
         if len(self._grid) == 1:
-            self._add_automatic(progress)
+            self._add_automatic(progress, until)
         else:
-            for overrides in progress.counting("Planning", self._grid):
+            for overrides in self._in_time(self._grid, progress, until):
                 self._add(self._with_one_global_batch(overrides))
         pairs = list(zip(self._candidates, self.jobs, strict=True))
         valid = [self._stored(job) for candidate, job in pairs if not candidate.conflict]
@@ -77,9 +84,18 @@ class SpaceBuilder:
             candidate.changes = {key: x for key, x in settings.items() if x != base[key]}
             blank = blank_result(job, "", candidate.overrides, "", skip="It is only read.")
             candidate.settings = {key: setting(blank, key) for key in keys}
-        return Space(valid[0], self._candidates)
+        space = Space(valid[0], self._candidates)
+        space.unplanned, space.is_model_unknown = self._unplanned, self._is_model_unknown
+        return space
 
-    def _add_automatic(self, progress: Progress) -> None:
+    def _in_time(self, set_ups: Sequence[Item], progress: Progress, until: float) -> Iterator[Item]:
+        for done, set_up in enumerate(progress.counting("Planning", set_ups, "set-ups")):
+            if done >= _ALWAYS_PLANNED and time.monotonic() > until:
+                self._unplanned = len(set_ups) - done
+                return
+            yield set_up
+
+    def _add_automatic(self, progress: Progress, until: float) -> None:
         asked, shape, (given,) = self._asked, self.shape, self._grid
         if shape.is_script:
             raise ConfigError(
@@ -92,12 +108,16 @@ class SpaceBuilder:
         if asked.world_size == "auto":
             shared = [*_without(shared, "world_size"), f"world_size={shape.processes}"]
         start, traits = self._add(shared), self._estimator.traits(shape)
+        self._is_model_unknown, traits = traits is None, traits or Traits()
         keys = [key for key in KEYS if key not in fixed]
+        options = []
         for mesh in progress.counting("Planning", list(meshes(shape, traits, fixed)), "meshes"):
             if job := self._add([*shared, *_words(mesh)], self._composed(shared, mesh, keys)):
-                for option in variants(job, traits, fixed)[1:]:
-                    composed = self._composed(shared, mesh | option, keys)
-                    self._add([*shared, *_words(mesh | option)], composed, keeps_conflict=False)
+                options += [(mesh, option) for option in variants(job, traits, fixed)[1:]]
+        options.sort(key=lambda pair: len(pair[1]))  # those that change the least come first
+        for mesh, option in self._in_time(options, progress, until):
+            composed = self._composed(shared, mesh | option, keys)
+            self._add([*shared, *_words(mesh | option)], composed, keeps_conflict=False)
         if start and traits.has_batch_norm and not asked.wants_largest_batch:
             for candidate, job in zip(self._candidates, self.jobs, strict=True):
                 if not candidate.conflict and job.microbatch_size != start.microbatch_size:

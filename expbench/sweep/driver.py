@@ -135,11 +135,9 @@ class Driver(LaunchObserver):
         if request.describes_environment:
             history.read_environment()
         if failure and history.has_saved(request.launch):
-            history.warn(
-                failed_after_timing(
-                    failure.error.rank, mask_for(history.job)(failure.error.message)
-                )
-            )
+            if failure.status != "cancelled":  # by us, at the end of a budget
+                message = mask_for(history.job)(failure.error.message)
+                history.warn(failed_after_timing(failure.error.rank, message))
             failure = None
         if failure:
             history.publish(failure.status, failure.error)

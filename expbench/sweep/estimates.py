@@ -39,8 +39,9 @@ class Estimator:
         """Takes the place of `ask_torch`, which starts a process for each question."""
         return self._ask(*question) or {}
 
-    def traits(self, job: Job) -> Traits:
-        return msgspec.convert(self._ask("traits", _encoded(job)) or {}, Traits)
+    def traits(self, job: Job) -> Traits | None:
+        answer = self._ask("traits", _encoded(job))
+        return msgspec.convert(answer, Traits) if answer else None
 
     def gpu(self, job: Job) -> tuple[str, int] | None:
         """The name and memory of this machine's first GPU."""

@@ -26,7 +26,7 @@ class LaunchCosts:
             backend, stepping_s = result.job.compiler.backend, _stepping_s(result)
             if backend and (result.launches or trial.failure == "cancelled"):
                 is_cut_short = not result.launches
-                self._compiling[backend] = (trial.seconds[0] - stepping_s) * (1 + is_cut_short)
+                self._compiling[backend] = (max(trial.seconds) - stepping_s) * (1 + is_cut_short)
             elif result.launches:
                 eager.append(max(0.0, trial.seconds[0] - stepping_s))
             if len(result.launches) > 1:

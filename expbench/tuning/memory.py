@@ -59,6 +59,9 @@ class Memory:
         doubts = [0.1 if (peak or 0) >= smallest_oom else 1.0 for peak in self._predicted]
         return ndtr(self._headroom) * doubts
 
+    def has_peak(self, index: int) -> bool:
+        return index in self._peaks
+
     def exclusion(self, index: int) -> Exclusion | None:
         if index in self._peaks:
             return "over_limit" if index in self._over else None

@@ -56,7 +56,8 @@ class Search:
         similarity = self._similarity = Similarity([each.settings for each in space.candidates])
 
         # A fresh launch that needs more memory than its trial has the last word on that.
-        latest = {x.candidate: results[x.folder] for x in trials if results[x.folder].launches}
+        ran = ((each.candidate, results[each.folder]) for each in trials)
+        latest = {index: result for index, result in ran if result.memory.peak_bytes}
         out_of_memory = [n for n, status in self.failed.items() if status == "oom"]
         self.memory = Memory(space, jobs, similarity, self._results | latest, out_of_memory)
         reasons = {n: self._exclusion(n) for n in range(len(jobs))}
@@ -118,6 +119,8 @@ class Search:
         wrong = (n for n, status in self.failed.items() if status == "mismatch")
         if any(self._shares_first_change(index, other) for other in wrong):
             return "like_mismatch"
+        if self._space.limit_bytes and index in self.measured and not self.memory.has_peak(index):
+            return "no_peak"
         return self.memory.exclusion(index)
 
     def _shares_first_change(self, index: int, other: int) -> bool:
@@ -148,12 +151,15 @@ class Search:
             for n, result in self.measured.items()
             for launch in result.launches
         ]
-        # A trial that was stopped for its length says that its steps take at least this long.
+        # A trial that was stopped for its length says that its steps take at least this long,
+        # which is news only if another's are shorter.
+        least = min((each.value for each in found), default=math.inf)
         for trial in self._trials if self.measured else ():
             job, usual = self._results[trial.candidate].job, next(iter(self.measured.values()))
             if trial.failure == "cancelled" and not job.compiler.backend:
                 step_ms = 1000 * trial.seconds[-1] / (job.train.warmup + (job.train.steps or 5))
-                found.append(Observation(trial.candidate, step_ms / work(usual)))
+                if (bound := step_ms / work(usual)) > least:
+                    found.append(Observation(trial.candidate, bound))
         return found
 
 

@@ -46,6 +46,11 @@ def superlinear(batch_size):
     return _with_batch(Stack(lambda n: time.sleep(0.02 * (1 + (n / 4) ** 2))), batch_size)
 
 
+def stuck_after_four_steps(batch_size):
+    pauses = iter([0, 0, 0, 0])
+    return _with_batch(Stack(lambda _: time.sleep(next(pauses, 60))), batch_size)
+
+
 def picky(batch_size):
     def act(samples):
         if samples > 5:
