@@ -9,6 +9,7 @@ from pathlib import Path
 
 from expbench.analysis.tuning import Tuning
 from expbench.cli.exits import INTERRUPTED, OK, exit_status, tuning_status
+from expbench.export.settings import is_exportable
 from expbench.report.files import write_report
 from expbench.report.progress import Progress
 from expbench.report.table import print_results, print_status
@@ -55,7 +56,7 @@ def report(argv: Sequence[str]) -> int:
         write_report(results, args.folder, problems)
     finally:  # print the results even if the folder is read-only
         if tuning:
-            print_tuning(tuning, args.folder)
+            print_tuning(tuning, args.folder, is_exportable)
         else:
             print_results(results, args.folder)
         for problem in problems:
@@ -82,7 +83,7 @@ def resume(argv: Sequence[str]) -> int:
     state = manage.inspect_folder(folder)
     if is_tuning(state.root.path):
         tuning = Tuning.read(state.root.path)
-        print_tuning(tuning, state.root.path)
+        print_tuning(tuning, state.root.path, is_exportable)
         return outcome or tuning_status(tuning)
     results = [planned.result() for planned in state.jobs]
     print_results(results, folder, explained=progress.explained)

@@ -20,6 +20,7 @@ def tune(argv: Sequence[str]) -> int:
 
     from expbench.analysis.tuning import Tuning
     from expbench.config.compose import Composer
+    from expbench.export.settings import is_exportable
     from expbench.report.progress import Progress
     from expbench.report.terminal import show_json
     from expbench.report.tuning import as_json, print_tuning
@@ -35,7 +36,7 @@ def tune(argv: Sequence[str]) -> int:
         if not command.has_folder:
             return status
         tuning = Tuning.read(command.root.path)
-        print_tuning(tuning, command.root.path)
+        print_tuning(tuning, command.root.path, is_exportable)
     if args.json:
         show_json(as_json(tuning, command.root.path))
     return status or tuning_status(tuning)

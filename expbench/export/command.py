@@ -10,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from expbench.analysis.ranking import ranked
+from expbench.analysis.tuning import Tuning
 from expbench.config.errors import ConfigError
 from expbench.config.keys import flatten, updated
 from expbench.config.references import source_file
@@ -21,6 +22,7 @@ from expbench.export.source import SECRET_REFERENCE, TAKEN_NAMES
 from expbench.results.collection import read_folder
 from expbench.results.directory import RunDirectory, write_atomically
 from expbench.results.schema import OPEN, Result
+from expbench.results.tuning import is_tuning
 from expbench.results.units import counted
 
 
@@ -59,7 +61,8 @@ def _read(folder: Path) -> tuple[Job, Result]:
     if not directory.result_file.is_file():
         results, _ = read_folder(folder)
         finished = [result for result in results if result.status == "ok"]
-        best = next(iter(ranked(finished) or finished), None)
+        winner = Tuning.read(folder).best if is_tuning(folder) else None
+        best = winner or next(iter(ranked(finished) or finished), None)
         which = "the fastest is" if best else "none has finished, and the first is"
         example = shlex.quote(str(folder / (best or results[0]).name))
         raise ConfigError(f"{folder} holds a sweep: name one job's folder ({which} {example}).")

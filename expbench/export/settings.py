@@ -83,6 +83,15 @@ def exportable(job: Job) -> Job:
     return job
 
 
+def is_exportable(job: Job) -> bool:
+    """As far as its keys say. Its model may still be refused."""
+    try:
+        exportable(job)
+    except ConfigError:
+        return False
+    return True
+
+
 def _refused_values(job: Job) -> Iterator[tuple[str, str, Any]]:
     options, backend = job.parallelism, job.compiler.backend or ""
     if job.train.precision == "float8":

@@ -2,11 +2,12 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, get_args
 
 from expbench.analysis.tuning import Tuning, rate, rate_unit
+from expbench.config.schema import Job
 from expbench.config.warnings import NOISE
 from expbench.report.terminal import Table, grid, show
 from expbench.report.wording import describe_verification
@@ -54,7 +55,7 @@ def best_so_far(tuning: Tuning) -> str:
     return f"{start}, the best is job {best.name} ({label}), at {_speed(best)}."
 
 
-def print_tuning(tuning: Tuning, folder: Path) -> None:
+def print_tuning(tuning: Tuning, folder: Path, is_exportable: Callable[[Job], bool]) -> None:
     table, where = leaders(tuning), shlex.quote(str(folder))
     tables = [grid(table.words, table.figures, table.rows)] if table.rows else []
     closing = list(conclusions(tuning))
@@ -62,9 +63,14 @@ def print_tuning(tuning: Tuning, folder: Path) -> None:
         closing.append(
             f"Not finished: see `expbench status {where}`, or `expbench resume {where}`."
         )
-    elif (best := tuning.best) and not best.job.is_script:
-        job = shlex.quote(str(folder / best.name))
-        closing.append(f"  As a script: expbench export {job} --output train_fast.py")
+    elif best := tuning.best:
+        fastest_first = [best, *filter(None, map(tuning.measured.get, tuning.runners_up))]
+        if found := next((each for each in fastest_first if is_exportable(each.job)), None):
+            what = f"It cannot be exported. Job {found.name} is the fastest that can"
+            export = f"expbench export {shlex.quote(str(folder / found.name))}"
+            closing.append(
+                f"  {'As a script' if found is best else what}: {export} --output train_fast.py"
+            )
     notes = "\n".join([*ruled_out(tuning), *cautions(tuning)])
     show([*tables, notes], [*closing, f"Results are in {folder}, with report.html"])
 
