@@ -7,14 +7,16 @@ import signal
 import subprocess
 from pathlib import Path
 
+import msgspec
 import pytest
-from conftest import EXPBENCH, custom, from_file, needs_browser, needs_hosts, needs_slurm
+from conftest import EXPBENCH, custom, from_file, needs_browser, needs_hosts, needs_mpi, needs_slurm
 from sandbox import wait_until
 from test_report import opened, texts
 from test_slurm import queued
 from test_ssh import over
 
 import expbench
+from expbench.prediction.probe import traits
 from expbench.results.directory import RunDirectory
 from expbench.results.tuning import Space, TuningState
 from expbench.sweep.tuner import Tuner
@@ -204,6 +206,21 @@ def test_with_no_time_for_the_model_it_says_what_the_space_lacks(tune):
     assert "No set-up could be predicted. Raise budget_s." in tune.text
 
 
+def test_a_model_that_needs_its_weights_is_inspected(resolved):
+    job = resolved(*custom("checked_at_start", file="tunable"))
+    assert traits(msgspec.json.encode(job))["blocks"] == 4
+
+
+def test_a_pretrained_model_is_inspected_without_its_weights(resolved, tmp_path, monkeypatch):
+    import transformers
+
+    sizes = {"hidden_size": 24, "intermediate_size": 24, "vocab_size": 50, "num_hidden_layers": 3}
+    transformers.BertForMaskedLM(transformers.BertConfig(**sizes)).save_pretrained(tmp_path)
+    monkeypatch.setattr("expbench.prediction.recording.build._MAX_REAL_BYTES", 0)
+    job = resolved(*custom("pretrained", file="tunable"), f"model.args.folder='{tmp_path}'")
+    assert traits(msgspec.json.encode(job))["blocks"] == 3
+
+
 def test_a_slow_start_does_not_keep_the_budget_from_a_second_set_up(tune):
     flags = "+script.flags.ms=600,1", "+script.flags.samples=64"
     answer = tune(f"script.path='{SCRIPT}'", *SHORT, *flags, "budget_s=20", "repeats=3")
@@ -239,8 +256,9 @@ def test_under_slurm_ctrl_c_frees_the_allocation_and_resume_goes_on_in_another(s
 
 
 @needs_hosts
-def test_it_runs_over_ssh(login):
-    assert "Best: job 2 (train.microbatches=4)" in login.run(*on_cluster(*over("ssh", login)))
+@pytest.mark.parametrize("cluster", ["ssh", pytest.param("mpi", marks=needs_mpi)])
+def test_it_runs_on_other_hosts(login, cluster):
+    assert "Best: job 2 (train.microbatches=4)" in login.run(*on_cluster(*over(cluster, login)))
     assert all(len(each.environment.nodes) == 2 for each in login.results())
 
 

@@ -11,12 +11,11 @@ from torch.utils.data import IterableDataset
 from expbench.config.hardware import Profile
 from expbench.config.keys import updated
 from expbench.config.schema import Job
-from expbench.engine.build import build_workload
 from expbench.engine.probe import model, serve
 from expbench.models.blocks import block_names
 from expbench.models.experts import expert_count, expert_modules
-from expbench.models.huggingface import parameters_on_meta
 from expbench.prediction.predictor import Predictor
+from expbench.prediction.recording.build import build_without_weights
 from expbench.results.prediction import Prediction, Traits
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -44,8 +43,7 @@ def gpu(device: str) -> tuple[str, int]:
 
 def traits(encoded_job: str) -> Any:
     job = msgspec.json.decode(encoded_job, type=Job)
-    with parameters_on_meta():
-        workload = build_workload(updated(job, {"device": "cpu", "model.pretrained": False}))
+    workload = build_without_weights(updated(job, {"device": "cpu", "model.pretrained": False}))
     module, dataset = workload.module, workload.dataset
     found = Traits(
         blocks=len(block_names(workload)),

@@ -51,6 +51,19 @@ def stuck_after_four_steps(batch_size):
     return _with_batch(Stack(lambda _: time.sleep(next(pauses, 60))), batch_size)
 
 
+def checked_at_start(batch_size):
+    model = Stack()
+    assert model.blocks[0][0].weight.isfinite().all().item()  # which needs real weights
+    return _with_batch(model, batch_size)
+
+
+def pretrained(batch_size, folder):
+    from transformers import AutoModelForMaskedLM
+
+    tokens = torch.randint(50, (batch_size, 8))
+    return AutoModelForMaskedLM.from_pretrained(folder), {"input_ids": tokens, "labels": tokens}
+
+
 def picky(batch_size):
     def act(samples):
         if samples > 5:

@@ -16,8 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import loss_parallel
-from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.nn.parameter import is_lazy
 
 from expbench.compat.dispatch import is_in_backward, watching_triton
 from expbench.compat.huggingface import masks_without_values
@@ -26,13 +24,12 @@ from expbench.config.errors import ConfigError
 from expbench.config.keys import updated
 from expbench.config.schema import Job
 from expbench.engine import precision
-from expbench.engine.build import build_batches, build_workload
+from expbench.engine.build import build_batches
 from expbench.engine.step import run_own_step
 from expbench.meters.meta_model import AnyGroupedProduct
 from expbench.models.batches import Batch
 from expbench.models.blocks import block_names
 from expbench.models.experts import expert_count, expert_modules
-from expbench.models.huggingface import parameters_on_meta
 from expbench.models.nested import tensors_in
 from expbench.models.workload import Workload, WorkloadError, call
 from expbench.parallel.apply import Parallelizer
@@ -47,13 +44,12 @@ from expbench.parallel.parameters import full_tensor
 from expbench.prediction import caveats
 from expbench.prediction.events import LOSS, Attention, Piece, Recording, Unmodelled
 from expbench.prediction.recording.accelerator import gpu_kernels
+from expbench.prediction.recording.build import build_without_weights
 from expbench.prediction.recording.fusion import Pass, fuse
 from expbench.prediction.recording.pieces import PieceLog, trained_layers
 from expbench.prediction.recording.repeats import Repeats
 from expbench.prediction.recording.tracer import Tracer
 from expbench.prediction.recording.weights import FakeWeights
-
-_MAX_REAL_BYTES = 2**30  # of a model that cannot be built without its weights
 
 
 def record(job: Job) -> Recording:
@@ -93,7 +89,7 @@ class _Recorder:
 
     def record(self, skips_repeats: bool) -> Recording:
         job, tracer = self._job, self._tracer
-        workload = _build(job)
+        workload = build_without_weights(job)
         model, blocks = workload.module, block_names(workload)
         compute_dtype = precision.compute_dtype(self._target, model)
         buffer_bytes = sum(each.nbytes for each in model.buffers())
@@ -254,23 +250,6 @@ class _Recorder:
             yield caveats.opaque(sorted(self._tracer.opaque))
         if self._tracer.guessed_values:
             yield caveats.READS_VALUES
-
-
-def _build(job: Job) -> Workload:
-    sizes: list[int] = []
-
-    def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        sizes.append(0 if is_lazy(parameter) else parameter.nbytes)
-
-    try:
-        with parameters_on_meta(), register_module_parameter_registration_hook(count):
-            return build_workload(job)
-    except (ConfigError, WorkloadError):
-        raise
-    except Exception:  # it may need real weights, as a lazy module does
-        if not job.model.is_custom or sum(sizes) > _MAX_REAL_BYTES:
-            raise
-        return build_workload(job)
 
 
 def _refuse_triton(name: str) -> None:
