@@ -139,6 +139,14 @@ def test_absent_hardware_is_ranked_by_prediction_in_a_space_that_computes_the_sa
         assert command(subcommand, "out")[0] == 0
 
 
+@pytest.mark.parametrize("asked", [(), ("profiler=trace",)])
+def test_it_warns_of_untraced_ranks_only_if_it_would_trace(command, asked):
+    cluster = "cluster=slurm", "cluster.gpus_per_node=8", "world_size=32", "cluster.dry_run=true"
+    job = "train.global_batch_size=64", "model.args.layers=1", "parallelism=ddp,fsdp"
+    status, output, errors = command("tune", *cluster, *job, *asked)
+    assert status == 0 and ("ranks are traced" in output + errors) == bool(asked)
+
+
 def test_what_a_yaml_file_sets_stays_even_if_it_is_the_default(tune):
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_text(

@@ -129,6 +129,9 @@ class TuneCommand:
         space.repeats = int(asked.repeats) if "repeats" in fixed and not asked.is_adaptive else None
         space.verify = asked.verify if "verify" in fixed else None
         space.fixed = sorted(fixed)
+        if not any(key.startswith("profiler") for key in fixed):  # then nothing is traced
+            for each in space.candidates:
+                each.warnings = [x for x in each.warnings if x.kind != "untraced_ranks"]
         if self._absent:
             space.predicted_for = self._absent.name
             for each in space.candidates:  # they are about this machine, which runs nothing
