@@ -191,6 +191,10 @@ def test_a_users_own_tensor_parallel_plan(bench):
         ("parallelism.checkpointing=some", "off, selective, all"),
         ("parallelism=pp train.microbatches=1", "train.microbatches=2"),
         ("parallelism=pp parallelism.schedule=zero_bubble compiler=inductor", "compiler=eager"),
+        (
+            "parallelism=pp parallelism.schedule=zero_bubble_v parallelism.checkpointing=selective",
+            "checkpointing=all",
+        ),
         ("parallelism=tp parallelism.sequence_parallel=true train.seq_len=7", "use 8"),
     ],
 )

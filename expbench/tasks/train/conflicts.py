@@ -147,6 +147,11 @@ def _pipeline(job: Job) -> Iterator[str]:
         yield f"{schedule} needs equal rounds: make train.microbatches a multiple of {ranks}."
     if options.schedule.startswith("zero_bubble") and job.compiler.backend:
         yield f"{schedule} splits backward, which a compiled graph forbids: use compiler=eager."
+    if options.schedule.startswith("zero_bubble") and options.checkpointing == "selective":
+        yield (
+            f"{schedule} splits backward, which selective checkpointing forbids: use "
+            "parallelism.checkpointing=all."
+        )
 
 
 def _compiler(job: Job) -> Iterator[str]:
