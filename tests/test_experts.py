@@ -120,6 +120,8 @@ def test_a_checkpoints_grouped_products_count_as_recomputed(bench):
         "fsdp_ep parallelism.tp=2 parallelism.sequence_parallel=true train.clip_norm=0.1",
         "zero1 parallelism.ep=2 parallelism.cp=2 world_size=4 train.clip_norm=0.1",
         "fsdp_ep parallelism.pp=2 world_size=4",
+        "fsdp_ep parallelism.checkpointing=selective",
+        "pp parallelism.tp=2 parallelism.pp=2 world_size=4 parallelism.loss_parallel=true",
     ],
 )
 def test_experts_combine_with_the_other_axes(job_of, layout):

@@ -23,10 +23,7 @@ def build(job: Job) -> Workload:
 
     def loss(output: tuple[Tensor, Tensor], targets: Tensor) -> Tensor:
         logits, imbalance = output
-        tokens = token_loss(logits, targets)
-        if isinstance(tokens, DTensor):  # under loss parallelism
-            tokens = tokens.full_tensor()
-        return tokens + coefficient * imbalance
+        return _whole(token_loss(logits, targets)) + coefficient * imbalance
 
     plan = {name: style for name, style in llama.tp_plan(job).items() if ".ffn" not in name}
     plan["layers.*.ffn.experts"] = "experts"
@@ -39,6 +36,13 @@ def build(job: Job) -> Workload:
     return Workload(
         model, batch, loss, llama.init_weights, tp_plan=plan, tokens_per_sample=job.seq_len
     )
+
+
+# A pipeline is traced before tp is applied, so its trace has to keep this call, and not one branch.
+@torch.overrides.wrap_torch_function(lambda loss: (loss,))
+def _whole(loss: Tensor) -> Tensor:
+    """Under loss parallelism, the loss is a DTensor."""
+    return loss.full_tensor() if isinstance(loss, DTensor) else loss
 
 
 class MoeLlama(llama.Llama):

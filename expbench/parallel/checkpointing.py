@@ -12,6 +12,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from expbench.compat.ranges import hide_ranges_from_selective_checkpoints
 from expbench.config.schema import Job
 
 # Matrix products and attention, and the collectives that would otherwise be repeated after them.
@@ -34,7 +35,10 @@ def is_selective(job: Job) -> bool:
 def apply_checkpointing(model: nn.Module, blocks: Sequence[str], selective: bool = False) -> None:
     """`model` may be a pipeline stage, which has only some of the blocks."""
     modules = dict(model.named_modules())
-    options: dict[str, Any] = {"context_fn": keep_products} if selective else {}
+    options: dict[str, Any] = {}
+    if selective:
+        hide_ranges_from_selective_checkpoints()
+        options["context_fn"] = keep_products
     for name in blocks:
         if (block := modules.get(name)) is not None:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
