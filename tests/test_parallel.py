@@ -122,6 +122,12 @@ def test_ddp_and_zero1_combine_with_tp_and_pp(job_of, layout):
     assert result.communication.bucket_bytes
 
 
+def test_a_weight_tied_across_stages_and_split_by_tp_needs_no_data_parallelism(job_of):
+    layout = "parallelism=pp", "parallelism.tp=2", "parallelism.pp=2", "world_size=4"
+    small = "model=hf_gpt2", "model.size=tiny", "train.seq_len=8", "train.steps=1", "train.warmup=1"
+    assert job_of(*layout, *small, "train.clip_norm=0.1", "verify=true").verification.passed
+
+
 def test_our_buckets_close_at_the_cap_and_leave_an_unused_weight_alone(job_of):
     model = *custom("with_an_unused_layer", file="splittable"), "train.lr=0.1", "verify=true"
     result = job_of(*model, "parallelism.tp=2", "parallelism.bucket_cap_mb=0.001")

@@ -115,12 +115,12 @@ class TrainStep(Step):
         if self.model.finish_backward:
             with phase("backward"):
                 self.model.finish_backward()
-        if pipeline:
-            with phase("waiting"):
-                pipeline.ties.sum_gradients()
         if splits_tensors and self.job.train.mode != "forward":
             with phase("backward"):
                 sum_partial_gradients(self.parameters)
+        if pipeline:  # only now is a tied embedding's gradient sharded as its head's is
+            with phase("waiting"):
+                pipeline.ties.sum_gradients()
         return losses
 
     def update(self) -> None:
