@@ -20,6 +20,9 @@ PAIRS = [
     "hf_bert_qa tp",
     "hf_bert tp parallelism.sequence_parallel=true parallelism.loss_parallel=true",
     "super_slomo pp",
+    # A middle stage starts the decoder, or the second tower, from the batch alone.
+    "hf_t5 pp parallelism.schedule=zero_bubble train.seq_len=8",
+    "hf_clip pp parallelism.schedule=zero_bubble_v train.seq_len=8 train.batch_size=8",
     "hf_gpt2 fsdp_tp parallelism.sequence_parallel=true train.clip_norm=0.1",
     "tied fsdp_pp parallelism.schedule=gpipe train.precision=fp16",
     "llama 3d model.args.layers=2 model.args.tied_head=true train.seq_len=8 train.batch_size=2",
