@@ -139,6 +139,17 @@ def test_absent_hardware_is_ranked_by_prediction_in_a_space_that_computes_the_sa
         assert command(subcommand, "out")[0] == 0
 
 
+@pytest.mark.parametrize("model", ["resnet50", "hf_clip"])
+def test_a_model_that_mixes_samples_keeps_its_microbatch_size(tune, model):
+    fixed = "hardware=h100", "compiler=eager", "parallelism=ddp", "parallelism.checkpointing=off"
+    job = f"model={model}", "model.size=tiny", "parallelism.bucket_cap_mb=25", *TWO_RANKS
+    tune(*job, *fixed, "hydra.sweep.dir=out")
+    space = Space.read(Path("out"))
+    kept = [space.job(n) for n, each in enumerate(space.candidates) if not each.conflict]
+    assert [job.microbatch_size for job in kept] == [16]
+    assert "another number of samples" in tune.text
+
+
 @pytest.mark.parametrize("asked", [(), ("profiler=trace",)])
 def test_it_warns_of_untraced_ranks_only_if_it_would_trace(command, asked):
     cluster = "cluster=slurm", "cluster.gpus_per_node=8", "world_size=32", "cluster.dry_run=true"

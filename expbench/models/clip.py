@@ -30,7 +30,7 @@ def build(job: Job) -> Workload:
         images = torch.randn(size, 3, args["image_size"], args["image_size"], generator=generator)
         return {"input_ids": tokens, "pixel_values": images}, None
 
-    return Workload(model, batch, _contrastive_loss, _init_weights)
+    return Workload(model, batch, _contrastive_loss, _init_weights, compares_samples=True)
 
 
 def config_arguments(args: dict[str, Any]) -> dict[str, Any]:

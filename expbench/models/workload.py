@@ -44,6 +44,8 @@ class Workload:
         optimizers: Makes a list of optimizers from the module, once that has been parallelized.
         step: The whole step. It takes the module, `(inputs, targets)` and the optimizers, and
             returns the loss.
+        compares_samples: Whether the loss depends on which samples share a microbatch, as a
+            contrastive one does. `expbench tune` then keeps the microbatch size.
     """
 
     module: nn.Module
@@ -60,6 +62,7 @@ class Workload:
     count_tokens: Callable[[tuple[Any, Any]], int] | None = None
     optimizers: Callable[[Any], Iterable[torch.optim.Optimizer]] | None = None
     step: Callable[[Any, tuple[Any, Any], list[torch.optim.Optimizer]], Any] | None = None
+    compares_samples: bool = False
 
     def add_caveat(self, caveat: str) -> None:
         if caveat not in self.caveats:

@@ -45,12 +45,13 @@ def traits(encoded_job: str) -> Any:
     job = msgspec.json.decode(encoded_job, type=Job)
     workload = build_without_weights(updated(job, {"device": "cpu", "model.pretrained": False}))
     module, dataset = workload.module, workload.dataset
+    has_batch_norm = any(isinstance(x, _BATCH_NORMS) and x.training for x in module.modules())
     found = Traits(
         blocks=len(block_names(workload)),
         experts=min(map(expert_count, expert_modules(module).values()), default=0),
         gradient_bytes=sum(each.nbytes for each in module.parameters() if each.requires_grad),
         reads_tokens=workload.tokens_per_sample is not None,
-        has_batch_norm=any(isinstance(x, _BATCH_NORMS) and x.training for x in module.modules()),
+        mixes_samples=has_batch_norm or workload.compares_samples,
         has_indexed_dataset=dataset is not None and not isinstance(dataset, IterableDataset),
         has_own_step=workload.step is not None,
     )

@@ -50,6 +50,6 @@ class Traits:
     experts: int = 0  # in each layer
     gradient_bytes: int = 2**40
     reads_tokens: bool = False
-    has_batch_norm: bool = False
+    mixes_samples: bool = False  # in a BatchNorm or a contrastive loss
     has_indexed_dataset: bool = False
     has_own_step: bool = False

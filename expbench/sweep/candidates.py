@@ -27,8 +27,8 @@ _ALWAYS_PLANNED = 500  # set-ups, whatever the budget
 _BATCH, _GLOBAL_BATCH = "train.batch_size", "train.global_batch_size"
 WITHOUT_BATCH = dict.fromkeys((_BATCH, _GLOBAL_BATCH, "train.microbatches"))
 _OTHER_STATISTICS = (
-    "Its BatchNorm would see another number of samples, which changes the training. To try it "
-    "all the same, list the values of train.microbatches."
+    "Its BatchNorm or contrastive loss would see another number of samples, which changes the "
+    "training. To try it all the same, list the values of train.microbatches."
 )
 
 
@@ -118,7 +118,7 @@ class SpaceBuilder:
         for mesh, option in self._in_time(options, progress, until):
             composed = self._composed(shared, mesh | option, keys)
             self._add([*shared, *_words(mesh | option)], composed, keeps_conflict=False)
-        if start and traits.has_batch_norm and not asked.wants_largest_batch:
+        if start and traits.mixes_samples and not asked.wants_largest_batch:
             for candidate, job in zip(self._candidates, self.jobs, strict=True):
                 if not candidate.conflict and job.microbatch_size != start.microbatch_size:
                     candidate.conflict = _OTHER_STATISTICS
