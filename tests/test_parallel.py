@@ -20,6 +20,7 @@ PAIRS = [
     "hf_bert_qa tp",
     "hf_bert tp parallelism.sequence_parallel=true parallelism.loss_parallel=true",
     "super_slomo pp",
+    "super_slomo pp parallelism.schedule=zero_bubble",  # whose inputs' gradients are strided
     # A middle stage starts the decoder, or the second tower, from the batch alone.
     "hf_t5 pp parallelism.schedule=zero_bubble train.seq_len=8",
     "hf_clip pp parallelism.schedule=zero_bubble_v train.seq_len=8 train.batch_size=8",

@@ -14,6 +14,13 @@ class PipelineStage(pipelining.PipelineStage):
         slots = [slot for table in tables for row in table.values() for slot in row]
         return [getattr(slot, "buffer", None) for slot in slots]
 
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[Any]:
+        """A split backward leaves gradients as strided as it made them, which cannot be sent."""
+        if gradients := self.bwd_cache.get(bwd_chunk_id):
+            contiguous = (None if each is None else each.contiguous() for each in gradients)
+            self.bwd_cache[bwd_chunk_id] = tuple(contiguous)
+        return super().get_bwd_send_ops(bwd_chunk_id)
+
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
         """Drops sends to self, which gloo cannot do.
 
