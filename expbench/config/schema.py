@@ -155,6 +155,11 @@ class Parallelism:
     def gathers_in_hooks(self) -> bool:
         return self.strategy.gathers_in_hooks
 
+    @property
+    def splits_backward(self) -> bool:
+        """Whether the schedule computes the inputs' gradients apart from the weights'."""
+        return self.schedule.startswith("zero_bubble")
+
 
 @dataclass(frozen=True)
 class Compiler:

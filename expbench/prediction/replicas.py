@@ -80,7 +80,7 @@ class Replicated(Unreplicated):
         # One compiled graph gives all of its gradients at its end, and a split backward after it.
         is_split = self._is_torchs and job.compiler.optimize_ddp
         self._is_one_graph = job.compiler.backend and job.compiler.scope == "model" and not is_split
-        self._overlaps = not (job.dims.pp > 1 and options.schedule.startswith("zero_bubble"))
+        self._overlaps = not (job.dims.pp > 1 and options.splits_backward)
         self._returned: list[Parameter] = []
         self._filling: dict[str, list[Parameter]] = defaultdict(list)
         self._filled, self._full = Counter[str](), list[list[Parameter]]()

@@ -75,7 +75,7 @@ def own_stages(
             taken = [module for stage in stages.values() for module in stage.modules()]
             copied = taken if job.parallelism.shards_parameters else []
             graph = trace.stage(bounds[index], bounds[index + 1], copied)
-            splits = index > 0 and job.parallelism.schedule.startswith("zero_bubble")
+            splits = index > 0 and job.parallelism.splits_backward
             stages[index] = Stage(graph, index == 0, autocast, splits)
     return stages
 

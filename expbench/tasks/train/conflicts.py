@@ -145,9 +145,9 @@ def _pipeline(job: Job) -> Iterator[str]:
     is_interleaved = options.schedule in ("interleaved_1f1b", "zero_bubble")
     if is_interleaved and microbatches % max(1, microbatches // ranks):
         yield f"{schedule} needs equal rounds: make train.microbatches a multiple of {ranks}."
-    if options.schedule.startswith("zero_bubble") and job.compiler.backend:
+    if options.splits_backward and job.compiler.backend:
         yield f"{schedule} splits backward, which a compiled graph forbids: use compiler=eager."
-    if options.schedule.startswith("zero_bubble") and options.checkpointing == "selective":
+    if options.splits_backward and options.checkpointing == "selective":
         yield (
             f"{schedule} splits backward, which selective checkpointing forbids: use "
             "parallelism.checkpointing=all."
