@@ -5,7 +5,7 @@ READY := $(VENV)/.ready
 CONSTRAINTS ?= constraints.txt
 EXTRAS ?= dev
 test_files = $(patsubst %,tests/test_%.py,$(1))
-CORE_TESTS := $(call test_files,adapters compat pipeline strategies verify)
+CORE_TESTS := $(call test_files,adapters compat pipeline split_backward strategies verify)
 FAST_TESTS := $(call test_files,compare compat config dims estimate extending hangs metrics nodes pipeline \
 	statistics summary trace_files trace_rules traces tune_search verify)
 FLOOR := WORKERS=2 VENV=.venv-floor EXTRAS=test CONSTRAINTS=constraints-floor.txt

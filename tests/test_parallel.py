@@ -21,8 +21,10 @@ PAIRS = [
     "hf_bert tp parallelism.sequence_parallel=true parallelism.loss_parallel=true",
     "super_slomo pp",
     "super_slomo pp parallelism.schedule=zero_bubble",  # whose inputs' gradients are strided
-    # A middle stage starts the decoder, or the second tower, from the batch alone.
-    "hf_t5 pp parallelism.schedule=zero_bubble train.seq_len=8",
+    # A middle stage starts the decoder, or the second tower, from the batch alone. Both of the
+    # decoder's blocks use one position bias.
+    "hf_t5 pp parallelism.schedule=zero_bubble train.seq_len=8 "
+    "parallelism.split_points=[encoder.block.1,encoder.final_layer_norm,lm_head]",
     "hf_clip pp parallelism.schedule=zero_bubble_v train.seq_len=8 train.batch_size=8",
     "hf_gpt2 fsdp_tp parallelism.sequence_parallel=true train.clip_norm=0.1",
     "tied fsdp_pp parallelism.schedule=gpipe train.precision=fp16",

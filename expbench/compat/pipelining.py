@@ -5,6 +5,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.distributed import pipelining
+from torch.distributed.fsdp import FSDPModule
+
+from expbench.compat.split_backward import backward_for_inputs
 
 
 class PipelineStage(pipelining.PipelineStage):
@@ -13,6 +16,22 @@ class PipelineStage(pipelining.PipelineStage):
         tables: list[Any] = [self.args_recv_info, self.grad_recv_info]
         slots = [slot for table in tables for row in table.values() for slot in row]
         return [getattr(slot, "buffer", None) for slot in slots]
+
+    def backward_maybe_with_nosync(
+        self, backward_type: str, bwd_kwargs: dict[str, Any], last_backward: bool = False
+    ) -> Any:
+        if backward_type != "input":
+            return super().backward_maybe_with_nosync(backward_type, bwd_kwargs, last_backward)
+        if isinstance(self.submod, FSDPModule):  # as torch does: the schedule reduces at its end
+            self.submod.set_is_last_backward(False)
+            self.submod.set_reshard_after_backward(False)
+            self.submod.set_requires_gradient_sync(False)
+        return backward_for_inputs(
+            bwd_kwargs["stage_output"],
+            bwd_kwargs["output_grads"],
+            bwd_kwargs["input_values"],
+            self.submod.parameters(),
+        )
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[Any]:
         """A split backward leaves gradients as strided as it made them, which cannot be sent."""

@@ -19,7 +19,6 @@ from expbench.parallel.contexts import Context, Phase
 from expbench.parallel.mesh import Mesh
 from expbench.parallel.parameters import full_tensor
 from expbench.parallel.pipeline.balance import Action, bubble
-from expbench.parallel.pipeline.split_backward import depending_on
 from expbench.parallel.pipeline.ties import Ties
 from expbench.parallel.pipeline.trace import Trace
 from expbench.results.schema import PipelinePlan
@@ -37,24 +36,18 @@ _SCHEDULES: dict[str, Any] = {
 class Stage(nn.Module):
     """One pipeline stage. Every rank holds the batch, so only activations are sent."""
 
-    def __init__(
-        self, graph: nn.Module, is_first: bool, autocast: Context, splits_backward: bool
-    ) -> None:
+    def __init__(self, graph: nn.Module, is_first: bool, autocast: Context) -> None:
         super().__init__()
         self.graph = graph
         self.is_first = is_first
         self.autocast = autocast
-        self.splits_backward = splits_backward
         self.batch: list[Tensor] = []
 
     def forward(self, *received: Tensor) -> Any:
         with self.autocast():
             output = self.graph(*(() if self.is_first else received), *self.batch)
-        if isinstance(output, Tensor):
-            return full_tensor(output)  # the loss may be a DTensor
-        if self.splits_backward:
-            return tuple(depending_on(each, received) for each in output)
-        return output
+        # The loss may be a DTensor.
+        return full_tensor(output) if isinstance(output, Tensor) else output
 
 
 def ranks_of_stages(job: Job) -> list[int]:
@@ -75,8 +68,7 @@ def own_stages(
             taken = [module for stage in stages.values() for module in stage.modules()]
             copied = taken if job.parallelism.shards_parameters else []
             graph = trace.stage(bounds[index], bounds[index + 1], copied)
-            splits = index > 0 and job.parallelism.splits_backward
-            stages[index] = Stage(graph, index == 0, autocast, splits)
+            stages[index] = Stage(graph, index == 0, autocast)
     return stages
 
 
