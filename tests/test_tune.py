@@ -211,7 +211,7 @@ def test_a_launch_stopped_before_its_peak_cannot_win_under_a_limit(tune, monkeyp
 
 def test_planning_keeps_to_the_budget_and_claims_nothing_of_what_it_left_out(tune, monkeypatch):
     monkeypatch.setattr("expbench.sweep.candidates._ALWAYS_PLANNED", 4)
-    monkeypatch.setattr("expbench.sweep.tune._PLANNING_SHARE", (0, 0))
+    monkeypatch.setattr("expbench.sweep.tune._SHARES_WITHOUT_LAUNCHES", (0, 0.95))
     job = "model.args.layers=2", "world_size=2", "hardware=h100", "tune.memory_gib=1e-6"
     answer = tune(*job, "budget_s=600", "hydra.sweep.dir=out", expecting=1)
     assert answer["candidates"] == 5 + 4  # each mesh, and the first variants

@@ -31,8 +31,8 @@ from expbench.tuning.search import Search, ranked_by_prediction
 from expbench.tuning.space import fixed_keys
 
 _OF_THE_SEARCH = ("budget_s", "margin_pct", "repeats", "verify", "tune.memory_gib")
-# The shares of the budget at which each phase ends: in a search, and if nothing is launched.
-_PLANNING_SHARE, _PREDICTING_SHARE = (0.15, 0.4), (0.2, 0.95)
+# The shares of the budget at which planning and predicting end.
+_SHARES_OF_A_SEARCH, _SHARES_WITHOUT_LAUNCHES = (0.15, 0.2), (0.4, 0.95)
 _PREDICTING_S = 120  # without a budget
 _PROBING_SHARE = 0.4  # at which even a prediction that has begun is given up
 _TIME_LIMIT_SHARE = 0.85  # of cluster.time_min, if there is no other budget
@@ -113,11 +113,11 @@ class TuneCommand:
                 cluster = self._dispatcher.cluster(shape)
                 cluster.check([shape])
                 cluster.preload(shape, TASKS[shape.task].rank_module)
-            is_absent = self._absent is not None
-            space = builder.build(self._progress, budget.time_at(_PLANNING_SHARE[is_absent]))
+            planned, predicted = _SHARES_WITHOUT_LAUNCHES if self._absent else _SHARES_OF_A_SEARCH
+            space = builder.build(self._progress, budget.time_at(planned))
             self._add_settings(space)
             profile = self._absent or estimator.assumed_profile(builder.shape)
-            until = budget.time_at(_PREDICTING_SHARE[is_absent])
+            until = budget.time_at(predicted)
             if not budget.is_limited:
                 until = time.monotonic() + _PREDICTING_S
             estimator.predict_all(space, builder.jobs, profile, until, self._progress)
