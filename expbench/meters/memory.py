@@ -169,20 +169,22 @@ def replay(
     gradients: Collection[int] = (),
     still_held: Collection[int] = (),
 ) -> MemoryTimeline:
-    """Builds a timeline from allocation events, downsampled to the peak of each time interval."""
+    """Builds a timeline from allocation events. It keeps each interval's and category's peak."""
     changes = sorted(_changes(events, collective_ends, gradients, still_held))
     start, end = (changes[0][0], changes[-1][0]) if changes else (0, 0)
     held, total = dict.fromkeys(CATEGORIES, 0) | resident, sum(resident.values())
-    peaks = {-1: (total, start, dict(held))}
-    for at_ns, size, category in changes:
+    points, peaks = {-1: (start, dict(held))}, dict[int | str, tuple[int, int]]()
+    for index, (at_ns, size, category) in enumerate(changes):
         held[category] += size
         total += size
         interval = (at_ns - start) * _TIMELINE_POINTS // (end - start + 1)
-        if interval not in peaks or total > peaks[interval][0]:
-            peaks[interval] = total, at_ns, dict(held)
+        for key, level in ((interval, total), (category, held[category])):
+            if key not in peaks or level > peaks[key][0]:
+                peaks[key], points[index] = (level, index), (at_ns, dict(held))
+    kept = [points[index] for index in sorted({-1, *(index for _, index in peaks.values())})]
     return MemoryTimeline(
-        time_ms=[round((at_ns - start) / 1e6, 3) for _, at_ns, _ in peaks.values()],
-        bytes={name: [sizes[name] for *_, sizes in peaks.values()] for name in CATEGORIES},
+        time_ms=[round((at_ns - start) / 1e6, 3) for at_ns, _ in kept],
+        bytes={name: [sizes[name] for _, sizes in kept] for name in CATEGORIES},
     )
 
 
