@@ -8,6 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch.profiler import record_function
@@ -162,6 +163,13 @@ def peak_bytes(timeline: MemoryTimeline) -> int:
     return max(map(sum, zip(*timeline.bytes.values(), strict=True)))
 
 
+class _Peak(NamedTuple):
+    level: int
+    at_ns: int
+    change: int  # its position, since several can have one time
+    held: dict[str, int]
+
+
 def replay(
     resident: dict[str, int],
     events: Sequence[Allocation],
@@ -173,18 +181,19 @@ def replay(
     changes = sorted(_changes(events, collective_ends, gradients, still_held))
     start, end = (changes[0][0], changes[-1][0]) if changes else (0, 0)
     held, total = dict.fromkeys(CATEGORIES, 0) | resident, sum(resident.values())
-    points, peaks = {-1: (start, dict(held))}, dict[int | str, tuple[int, int]]()
+    peaks: dict[int | str, _Peak] = {-1: _Peak(total, start, -1, dict(held))}
     for index, (at_ns, size, category) in enumerate(changes):
         held[category] += size
         total += size
         interval = (at_ns - start) * _TIMELINE_POINTS // (end - start + 1)
         for key, level in ((interval, total), (category, held[category])):
-            if key not in peaks or level > peaks[key][0]:
-                peaks[key], points[index] = (level, index), (at_ns, dict(held))
-    kept = [points[index] for index in sorted({-1, *(index for _, index in peaks.values())})]
+            if key not in peaks or level > peaks[key].level:
+                peaks[key] = _Peak(level, at_ns, index, dict(held))
+    by_change = {peak.change: peak for peak in peaks.values()}
+    kept = [by_change[index] for index in sorted(by_change)]
     return MemoryTimeline(
-        time_ms=[round((at_ns - start) / 1e6, 3) for at_ns, _ in kept],
-        bytes={name: [sizes[name] for _, sizes in kept] for name in CATEGORIES},
+        time_ms=[round((peak.at_ns - start) / 1e6, 3) for peak in kept],
+        bytes={name: [peak.held[name] for peak in kept] for name in CATEGORIES},
     )
 
 
