@@ -10,6 +10,7 @@ from expbench.config.schema import Job
 from expbench.measure.meters.timeline import CATEGORIES
 from expbench.prediction import caveats
 from expbench.prediction.events import Recording, Unmodelled
+from expbench.prediction.fit import add_fit
 from expbench.prediction.kernels import Kernels
 from expbench.prediction.recording.microbatch import one_microbatch, with_stages_of
 from expbench.prediction.recording.record import record
@@ -71,7 +72,7 @@ class Predictor:
             anchor_scale=scale,
             warnings=[*blank.warnings, *recording.caveats, *caveats.of_settings(job, profile)],
         )
-        _add_fit(prediction, fullest.peak, job, profile)
+        add_fit(prediction, timelines, job, profile)
         _add_throughput(prediction, step_ms / 1000, job, profile, recording)
         return prediction
 
@@ -84,15 +85,6 @@ class Predictor:
         if isinstance(found := self._recordings[key], Exception):
             raise found
         return found
-
-
-def _add_fit(prediction: Prediction, peak: int, job: Job, profile: Profile) -> None:
-    communicators = sum(size > 1 for size in (*job.dims.sizes.values(), job.dims.ep))
-    outside_gib = profile.context_gib + communicators * profile.communicator_gib
-    prediction.reserved_bytes = reserved = round(peak * (1 + profile.allocator_overhead))
-    prediction.needed_bytes = reserved + round(outside_gib * 2**30)
-    prediction.capacity_bytes = round(profile.memory_gib * 2**30)
-    prediction.fits = prediction.needed_bytes <= prediction.capacity_bytes
 
 
 def _add_throughput(
