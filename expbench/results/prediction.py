@@ -7,6 +7,20 @@ BREAKDOWN = ("matmul", "attention", "memory_bound", "optimizer", "communication"
 
 
 @dataclass(kw_only=True)
+class Remedy:
+    """A change to a job that does not fit, which trains on the same global batch."""
+
+    overrides: list[str]  # to add to the job's command
+    edits: list[str] = field(default_factory=list)  # to make in a script, where no key can
+    fits: bool  # with a margin for the prediction's error; if false, it is only the nearest
+    peak_bytes: int
+    needed_bytes: int  # with the allocator's and the libraries' overhead
+    capacity_bytes: int
+    time_ratio: float  # its step time over the job's
+    rank_ratio: float = 1.0  # its number of ranks over the job's
+
+
+@dataclass(kw_only=True)
 class Prediction:
     """docs/prediction.md describes every field. Figures are None unless the status is `ok`."""
 
@@ -27,6 +41,8 @@ class Prediction:
     needed_bytes: int | None = None
     capacity_bytes: int | None = None
     fits: bool | None = None
+    fixes: list[Remedy] = field(default_factory=list)  # if it does not fit; the cheapest is first
+    fix_notes: list[str] = field(default_factory=list)  # how to read them, or why there are none
     samples_per_s: float | None = None
     tokens_per_s: float | None = None
     flops_per_step: int | None = None
