@@ -49,7 +49,7 @@ def unused_setting_warnings(
     return [
         unused_setting(key, reason)
         for key, reason in unused.items()
-        if key in overridden or (settings[key] != defaults[key] and not key.startswith(preset))
+        if key in overridden or (not key.startswith(preset) and settings[key] != defaults[key])
     ]
 
 

@@ -37,6 +37,7 @@ def as_dict(job: Job) -> dict[str, Any]:
     """Like dataclasses.asdict, but it shares the values. Copying them would dominate planning."""
     sections = {name: _fields(x) if is_dataclass(x) else x for name, x in _fields(job).items()}
     sections["model"]["sizes"] = msgspec.to_builtins(job.model.sizes)
+    sections["model"]["lora"] = _fields(job.model.lora)
     return sections
 
 

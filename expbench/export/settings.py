@@ -53,6 +53,11 @@ REFUSED = {
     "parallelism.ep": "expert parallelism needs expbench's dispatch of tokens",
     "parallelism.async_tp": "it needs private switches of torch",
     "parallelism.comms": "ranks that skip their collectives do not train one model",
+    **dict.fromkeys(
+        _keys(model="lora.rank lora.targets lora.alpha lora.dropout")
+        | _keys(train="loss_chunks master_weights"),
+        "it is not exported yet",
+    ),
     "train.mode": "such a step does not train",
     "train.allreduce_input": "it only adds traffic to a benchmark",
     "cluster.share_gpus": "ranks that share a GPU need expbench's changes to gloo",

@@ -330,7 +330,7 @@ def _schema(is_stock: bool) -> DictConfig:
     schema = OmegaConf.structured(default_job(is_stock))
     features = "script", "collectives", "wandb", "predict", "tune", "watch"
     sections = (*GROUPS, "train", "data", *features)
-    for node in (schema, *(schema[name] for name in sections)):
+    for node in (schema, schema.model.lora, *(schema[name] for name in sections)):
         OmegaConf.set_readonly(node, None)
     # The model is open for the arguments of a `_target_`. config.validate refuses any others.
     mappings = schema.env, schema.model, schema.model.args, schema.script.flags, schema.hardware

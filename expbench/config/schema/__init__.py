@@ -11,6 +11,6 @@ that page. After changing a field, run scripts/config_reference.py.
 from expbench.config.schema.cluster import Cluster
 from expbench.config.schema.features import Collectives, Predict, Script, Tune, Wandb, Watch
 from expbench.config.schema.job import GROUPS, MAX_LAUNCHES, Job
-from expbench.config.schema.model import CUSTOM_BUILDER, Model, Shape, Size
+from expbench.config.schema.model import CUSTOM_BUILDER, Lora, Model, Shape, Size
 from expbench.config.schema.parallelism import ONE_STAGE_SCHEDULES, SCHEDULES, Parallelism
 from expbench.config.schema.train import PRECISIONS, Compiler, Data, Profiler, Train

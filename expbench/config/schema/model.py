@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from expbench.config.limits import Count, OneOf, OptionalCount, Real
+from expbench.config.limits import Count, Lines, OneOf, OptionalCount, Positive, Real
 
 CUSTOM_BUILDER = "expbench.models.custom:build"
 
@@ -25,6 +25,19 @@ class Size:
     """The default input shape on CPU."""
     accelerator: Shape = field(default_factory=Shape)
     """The default input shape on an accelerator."""
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: OptionalCount = None
+    """Freeze a transformers model, and train [LoRA adapters](models.md#lora) of this rank."""
+    targets: Lines = field(default_factory=list)
+    """The layers that get an adapter, as in `[q_proj,v_proj]`, or `all-linear` for every linear
+    layer but the head. If empty, peft's choice for the architecture."""
+    alpha: Positive = 8.0
+    """The adapters' output is scaled by this over the rank. The default is peft's."""
+    dropout: Annotated[float, Real(zero=True, high=1)] = 0.0
+    """The probability of dropout on the adapters' input."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,8 @@ class Model:
     has_cp_support: bool | None = None
     """Whether context parallelism can split the model's sequence. The model's YAML file sets it,
     unless that is not known until the model is built."""
+    lora: Lora = field(default_factory=Lora)
+    """Low-rank adapters, through peft, for `hf` and the other transformers models."""
 
     @property
     def is_custom(self) -> bool:

@@ -29,6 +29,9 @@ class Train:
     microbatches: OptionalCount = None
     """How many microbatches a rank's batch is split into, with gradient accumulation. If unset, 1,
     or in a pipeline up to 4 per pipeline rank."""
+    loss_chunks: Annotated[int, Whole(1, 1024)] = 1
+    """Compute a language model's head and loss in [this many slices](models.md#a-chunked-loss) of
+    the sequence, so that all logits never exist at once."""
     steps: OptionalCount = None
     """The number of timed steps. If unset, as many as fit in `train.duration_s`, between 5 and
     10,000."""
@@ -42,6 +45,9 @@ class Train:
     """`bf16` and `fp16` use autocast over fp32 weights, and `fp16` adds a gradient scaler.
     `pure_bf16` and `pure_fp16` cast the weights and inputs. [`float8`](parallelism.md#float8) is
     `bf16` with the linear layers in float8."""
+    master_weights: bool = False
+    """With `pure_bf16` or `pure_fp16`, keep gradients in fp32 and update an
+    [fp32 copy](models.md#master-weights) of the weights, as Megatron-LM does."""
     float8_recipe: Annotated[str, OneOf("tensorwise", "rowwise")] = "tensorwise"
     """One float8 scale for each tensor, or for each row. `rowwise` is more accurate and slower."""
     sync: Annotated[str | None, OneOf("step", "window")] = None

@@ -8,7 +8,10 @@ from expbench.config.keys import updated
 from expbench.config.schema import Compiler, Job, Parallelism, Train
 from expbench.train.parallel.dtypes import mixed_dtypes
 
-_TRAIN_KEYS = "seq_len mode precision tf32 attention optimizer fused_optimizer float8_recipe"
+_TRAIN_KEYS = (
+    "seq_len loss_chunks mode precision master_weights tf32 attention optimizer fused_optimizer "
+    "float8_recipe"
+)
 _COMPILER_KEYS = "backend scope activation_memory_budget"
 
 
