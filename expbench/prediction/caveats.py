@@ -37,6 +37,11 @@ OUTSIDE_WEIGHTS = (
 OWN_COMPILATION = (
     "The model's own torch.compile is taken to run eager operators: use compiler=inductor instead."
 )
+EARLY_AUTOCAST = (
+    "A torch.autocast for CUDA was made before the prediction, and without a GPU torch forgets "
+    "whether it was enabled. It is taken to be enabled only if it names another dtype than fp16: "
+    "to be sure, name the model with model.factory in a new process."
+)
 SPARSE = "The size of a sparse tensor depends on the data, so the step is only known by running it."
 RECURRENT = (
     "A recurrent layer is taken to launch kernels for each position, where cuDNN fuses them, so "

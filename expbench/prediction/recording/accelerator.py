@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from expbench.compat.autocast import cuda_autocast_on_cpu
 from expbench.compat.weightless import attention_kernel, replacing_kernels
 from expbench.models.nested import map_tensors
 
@@ -31,6 +32,7 @@ def gpu_kernels(attention: str) -> Iterator[None]:
     in_fp32 = {name: partial(_in_fp32, name) for name in _IN_FP32}
     in_fp32["einsum"] = partial(_cast_and_call, torch.ops.aten.einsum.default, None)
     with (
+        cuda_autocast_on_cpu(),
         replacing_kernels("AutogradCPU", fused),
         replacing_kernels("AutocastCPU", in_fp32),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),

@@ -6,7 +6,7 @@ parallelism and pipelines only move whole segments and their parameters, so the 
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import loss_parallel
 
+from expbench.compat.autocast import cuda_autocast_on_cpu
 from expbench.compat.dispatch import is_in_backward, watching_triton
 from expbench.compat.weightless import fake_process_group
 from expbench.config.errors import ConfigError
@@ -96,7 +97,8 @@ class _Recorder:
 
     def record(self, skips_repeats: bool) -> Recording:
         job, tracer = self._job, self._tracer
-        workload = build_without_weights(job)
+        with self._autocast_rules():  # importing the model makes its decorators
+            workload = build_without_weights(job)
         model, blocks = workload.module, block_names(workload)
         compute_dtype = precision.compute_dtype(self._target, model)
         buffer_bytes = sum(each.nbytes for each in model.buffers())
@@ -136,6 +138,11 @@ class _Recorder:
             has_own_step=workload.step is not None,
             caveats=list(dict.fromkeys(self._caveats_of(model, segments))),
         )
+
+    def _autocast_rules(self) -> AbstractContextManager[None]:
+        if not self._is_gpu:
+            return nullcontext()
+        return cuda_autocast_on_cpu(on_guess=lambda: self._caveats.append(caveats.EARLY_AUTOCAST))
 
     def _first_microbatch(self, workload: Workload) -> tuple[Batch, Workload]:
         job, mesh = self._job, self._mesh
@@ -180,6 +187,7 @@ class _Recorder:
         contexts = [
             watching_triton(_refuse_triton),
             gpu_kernels(job.train.attention) if self._is_gpu else precision.attention_backend(job),
+            self._autocast_rules(),
             parallel_attention(workload, job, mesh)(),
         ]
         if self._plan.splits_loss:
