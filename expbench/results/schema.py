@@ -18,6 +18,8 @@ from expbench.results.facts import (
     SlowStep,
     Verification,
 )
+from expbench.results.memory import OutOfMemory
+from expbench.results.prediction import Remedy
 
 SCHEMA_VERSION = 3  # results/migrate.py has the earlier ones
 
@@ -233,6 +235,9 @@ class Result:
     phases_ms: Phases = field(default_factory=Phases)
     throughput: Throughput = field(default_factory=Throughput)
     memory: Memory = field(default_factory=Memory)
+    out_of_memory: OutOfMemory | None = None
+    fixes: list[Remedy] = field(default_factory=list)  # after running out; the cheapest is first
+    fix_notes: list[str] = field(default_factory=list)  # how to read them, or why there are none
     energy: Energy = field(default_factory=Energy)
     experts: Experts | None = None
     compile: Compile = field(default_factory=Compile)
