@@ -1,5 +1,6 @@
 """Running a model with no data and no other ranks: fake tensors, and a fake process group."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -24,11 +25,13 @@ NEEDS_VALUES = (DataDependentOutputException, DynamicOutputShapeException)
 @contextmanager
 def fake_process_group(ranks: int) -> Iterator[None]:
     """This process is rank 0. Its collectives return at once."""
+    excepthook = sys.excepthook  # torch makes it put "[rank0]:" before each line
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         yield
     finally:
         dist.destroy_process_group()
+        sys.excepthook = excepthook
 
 
 @contextmanager

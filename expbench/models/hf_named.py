@@ -13,6 +13,7 @@ from expbench.compat.huggingface import model_class
 from expbench.config.errors import ConfigError, Conflict
 from expbench.config.schema import Job
 from expbench.models import hf_tasks
+from expbench.models.deferred import DeferredTensors
 from expbench.models.hf_config import override, sub_configs
 from expbench.models.hf_tiny import shrink
 from expbench.models.huggingface import initialized_only_once, parameters_on_meta
@@ -59,7 +60,7 @@ def build(job: Job) -> Workload:
 def _untrained(auto_class: Any, config: Any, job: Job) -> Any:
     """On the meta device, but for the weights that transformers cannot initialize later."""
     try:
-        with parameters_on_meta():
+        with parameters_on_meta(), DeferredTensors():
             model = auto_class.from_config(config, dtype=torch.float32)
     except (ImportError, *_FROM_A_BAD_CONFIG) as error:
         fix = "Install what it asks for" if isinstance(error, ImportError) else _COMPLETE_IT

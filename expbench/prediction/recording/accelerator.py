@@ -56,7 +56,8 @@ def _attention(
     inputs, is_half = (query, key, value), query.element_size() == 2
     can_fuse = chosen != "math" and query.ndim == 4 and query.element_size() <= 4
     fits_flash = is_half and attn_mask is None and query.shape[-1] <= _MAX_FLASH_WIDTH
-    if can_fuse and fits_flash and chosen != "efficient":
+    has_one_width = query.shape[-1] == value.shape[-1]  # latent attention's values are narrower
+    if can_fuse and fits_flash and has_one_width and chosen != "efficient":
         return attention_kernel("flash", *inputs, dropout_p, is_causal, scale=scale)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from expbench.config.errors import ConfigError
 from expbench.config.schema import Job
+from expbench.models.deferred import DeferredTensors
 from expbench.models.huggingface import parameters_on_meta
 from expbench.models.workload import Workload, WorkloadError
 from expbench.train.engine.build import build_workload
@@ -25,7 +26,11 @@ def build_without_weights(job: Job) -> Workload:
         sizes.append(0 if is_lazy(parameter) else parameter.nbytes)
 
     try:
-        with parameters_on_meta(), register_module_parameter_registration_hook(count):
+        with (
+            parameters_on_meta(),
+            register_module_parameter_registration_hook(count),
+            DeferredTensors(),
+        ):
             return build_workload(job)
     except (ConfigError, WorkloadError):
         raise

@@ -19,6 +19,7 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 from expbench.compat.autocast import cuda_autocast_on_cpu
 from expbench.compat.dispatch import is_in_backward, watching_triton
+from expbench.compat.operators import during_backward
 from expbench.compat.weightless import fake_process_group
 from expbench.config.errors import ConfigError
 from expbench.config.keys import updated
@@ -193,7 +194,8 @@ class _Recorder:
         if self._plan.splits_loss:
             contexts.append(loss_parallel())
         if not job.model.is_built_in and expert_modules(workload.module):
-            contexts.append(AnyGroupedMatmul())
+            grouped = AnyGroupedMatmul()
+            contexts += [grouped, during_backward(grouped)]  # for a checkpoint's recomputation
         mixtures = MixtureObserver(lambda: self._tracer.executed_flops, self._discard)
         contexts.append(mixtures.watching(workload.module))
         if job.dims.cp == 1:  # its own masks only stand for the causal flag
@@ -297,7 +299,8 @@ def _axes(mesh: Mesh) -> dict[tuple[int, ...], str]:
 def _keeping_torch_settings() -> Iterator[None]:
     """Building a workload seeds torch and sets its precision, and this may be a user's process."""
     matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
-    logging.disable(logging.WARNING)  # libraries say which GPU kernels this machine lacks
+    # Libraries say which GPU kernels this machine lacks, and torch logs errors that it raises.
+    logging.disable(logging.ERROR)
     try:
         with torch.random.fork_rng(devices=[]):
             yield
