@@ -1,4 +1,4 @@
-"""Explain why a step is slow, from its profiler traces, or a hang, from flight-recorder dumps."""
+"""Explain a slow step from its traces, memory from snapshots, or a hang from its dumps."""
 
 from argparse import ArgumentParser
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from expbench.cli.output import add_output_flags, write_output
 from expbench.cli.traces import add_workers_flag, reading_traces
 from expbench.diagnose.hangs.files import find_dumps
+from expbench.diagnose.memory.files import find_snapshots
 from expbench.diagnose.report import diagnosis_document
 from expbench.report.document import Document
 from expbench.sweep.exits import OK
@@ -24,8 +25,8 @@ def analyze(argv: Sequence[str]) -> int:
     parser.add_argument(
         "path",
         type=Path,
-        help="a run directory, also a watched one; a trace, or a folder or archive of them; or a "
-        "folder of dumps",
+        help="a run directory, also a watched one; a trace, or a folder or archive of them; a "
+        "memory snapshot, or a folder of them; or a folder of flight-recorder dumps",
     )
     add_output_flags(parser, html=True)
     add_workers_flag(parser)
@@ -34,7 +35,8 @@ def analyze(argv: Sequence[str]) -> int:
     with reading_traces(args) as reading:
         # One for each kind of input. Each returns None if the path is of another kind.
         analysis = _watched(path, reading) or _run(path, reading)
-        analysis = analysis or _dumps(path, reading) or _traces(path, reading)
+        analysis = analysis or _dumps(path, reading) or _snapshots(path, reading)
+        analysis = analysis or _traces(path, reading)
     write_output(args, *analysis)
     return OK
 
@@ -68,6 +70,18 @@ def _dumps(path: Path, reading: "Reading") -> Analysis | None:
 
     diagnosis = diagnose_dumps(*read_dumps(files, reading.workers))
     return hang_document(diagnosis, path.resolve().name), diagnosis
+
+
+def _snapshots(path: Path, reading: "Reading") -> Analysis | None:
+    if not (files := find_snapshots(path)):
+        return None
+    from expbench.diagnose.memory.findings import MemoryAnalysis, memory_findings
+    from expbench.diagnose.memory.reading import read_snapshots
+    from expbench.diagnose.memory.report import saving_blocks, snapshot_document
+
+    memory, warnings = read_snapshots(files, reading.workers)
+    analysis = MemoryAnalysis(memory, list(memory_findings(memory)), warnings)
+    return snapshot_document(analysis, path.resolve().name, saving_blocks(memory)), analysis
 
 
 def _traces(path: Path, reading: "Reading") -> Analysis:

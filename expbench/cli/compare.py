@@ -1,4 +1,4 @@
-"""Is B faster or slower than A? Each is the folder of a run or a sweep, or they are traces."""
+"""Is B faster or slower than A? Each is a run, a sweep, a trace or a memory snapshot."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from expbench.cli.traces import add_workers_flag, reading_traces
 from expbench.compare import comparison
 from expbench.compare.report import comparison_document
 from expbench.config.errors import ConfigError
+from expbench.diagnose.memory.files import find_snapshots
 from expbench.results.collection import load
 from expbench.results.manifest import WATCH_MANIFEST
 from expbench.sweep.exits import JOB_FAILED, OK, UNDECIDED
@@ -30,6 +31,8 @@ def compare(argv: Sequence[str]) -> int:
     add_output_flags(parser, markdown=True, html=True)
     add_workers_flag(parser)
     args = parser.parse_args(argv)
+    if find_snapshots(args.a) or find_snapshots(args.b):
+        return _compare_snapshots(args)
     if _is_trace(args.a) or _is_trace(args.b):
         return _compare_traces(args)
     if args.html or args.workers:
@@ -50,6 +53,28 @@ def _is_trace(path: Path) -> bool:
         return path.exists() and path.name != "result.json"
     markers = ("manifest.json", "job.yaml", "result.json", WATCH_MANIFEST)
     return not any(next(path.rglob(name), None) for name in markers)
+
+
+def _compare_snapshots(args: Namespace) -> int:
+    if args.margin is not None or args.fail_slower is not None:
+        raise ConfigError(
+            "A memory snapshot has no step time: leave out --margin and --fail-slower."
+        )
+    files = {path: find_snapshots(path) for path in (args.a, args.b)}
+    for path, found in files.items():
+        if not found:
+            what = "is not a memory snapshot" if path.exists() else "does not exist"
+            raise ConfigError(f"{path} {what}: name two snapshots, or two folders of them.")
+    with reading_traces(args) as reading:
+        from expbench.diagnose.memory.difference import compare_memory, memory_difference_document
+        from expbench.diagnose.memory.reading import read_snapshots
+
+        a, warnings_of_a = read_snapshots(files[args.a], reading.workers)
+        b, warnings_of_b = read_snapshots(files[args.b], reading.workers)
+    difference = compare_memory(a, b, warnings_of_a + warnings_of_b)
+    title = f"{args.a.resolve().name} and {args.b.resolve().name}"
+    write_output(args, memory_difference_document(difference, title), difference)
+    return OK
 
 
 def _compare_traces(args: Namespace) -> int:

@@ -2,6 +2,17 @@
 
 from dataclasses import dataclass, field
 
+# What each category is called. `other` is what is known to be in none of the rest.
+CATEGORIES = {
+    "parameters": "parameters",
+    "optimizer_state": "optimizer state",
+    "other": "other tensors",
+    "unknown": "unknown",
+    "gradients": "gradients",
+    "activations": "activations",
+    "temporary": "temporaries",
+}
+
 
 @dataclass
 class Site:
@@ -13,7 +24,6 @@ class Site:
     function: str = ""
     category: str = "unknown"  # of most of those bytes
     blocks: int = 0
-    inside: str | None = None  # the line of a library, other than torch, that allocated most
 
 
 @dataclass
@@ -25,7 +35,7 @@ class Fragmentation:
 
 @dataclass
 class Growth:
-    """Between the starts of steps. The first is left out, since it creates optimizer state."""
+    """From the end of the first step, which creates the optimizer's state, to that of the last."""
 
     steps: int
     bytes_per_step: float
@@ -39,15 +49,15 @@ class Saving:
 
     kind: str
     change: str
-    bytes_left: int
+    bytes_left: int  # after a failure, a lower bound: the step had not reached its peak
     cost: str  # in words
     time_ratio: float | None = None  # the step's time with it over that without, where known
-    fits: bool | None = None  # None if the capacity is unknown
+    may_fit: bool | None = None  # None if the capacity is unknown
 
 
 @dataclass
 class Usage:
-    """Memory over the history, at the highest point of each interval."""
+    """Memory over the history, at the highest and the lowest point of each interval."""
 
     x: list[float]
     unit: str  # ms, or events if the snapshot has no times
@@ -66,30 +76,39 @@ class DevicePeak:
 
 @dataclass(kw_only=True)
 class MemoryDiagnosis:
-    """Of one device. The breakdown is at the failure if it ran out, and otherwise at the peak."""
+    """Of one device."""
 
     file: str
     rank: int | None = None
     device: str
     peak_bytes: int
     held_bytes: int  # the sum of the breakdown
+    is_at_failure: bool  # whether the breakdown is of that moment, rather than of the peak
     by_category: dict[str, int]
     top_sites: list[Site]
+    library_sites: list[Site]  # the same memory, by the lines of libraries that those lines call
     no_line_bytes: int
     before_history_bytes: int  # allocated before the history begins
     allocations: int  # in the history
     ran_out: bool = False
     oom_request_bytes: int | None = None
     oom_site: Site | None = None
+    oom_library_site: Site | None = None
     oom_phase: str | None = None
     capacity_bytes: int | None = None  # what tensors could have had in all
     peak_reserved_bytes: int | None = None
     fragmentation: Fragmentation | None = None
     growth: Growth | None = None
-    savings: list[Saving] = field(default_factory=list)  # the cheapest that fits is first
+    savings: list[Saving] = field(default_factory=list)  # the cheapest that may fit is first
     timeline: Usage | None = None
     devices: list[DevicePeak] = field(default_factory=list)  # all that were read
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def is_fragmented(self) -> bool:
+        """Whether the request that failed was smaller than the allocator's free memory."""
+        free, request = self.fragmentation, self.oom_request_bytes
+        return bool(self.is_at_failure and free and request and free.free_bytes >= request)
 
 
 @dataclass

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import IO, Any, NoReturn, TypeVar
 
 import psutil
 
@@ -32,10 +32,10 @@ class _PlainUnpickler(pickle.Unpickler):
         raise Unreadable(f"is a pickle that refers to code ({what!r}), which is never loaded")
 
 
-def load_plain_pickle(data: bytes) -> Any:
+def load_plain_pickle(data: bytes | IO[bytes]) -> Any:
     """Accepts only containers, strings and numbers. Call it under `read_each`."""
     try:
-        return _PlainUnpickler(io.BytesIO(data)).load()
+        return _PlainUnpickler(io.BytesIO(data) if isinstance(data, bytes) else data).load()
     except (Unreadable, MemoryError):
         raise
     except Exception:  # damage shows as almost any kind of error
@@ -69,6 +69,14 @@ def read_each(
             pool.shutdown(cancel_futures=True)
 
 
+def set_limits(size: int) -> None:
+    """For a file of that size. Under `read_each`, call it again with a decompressed size."""
+    limit = psutil.Process().memory_info().vms + _MEMORY_BYTES + _MEMORY_PER_BYTE * size
+    with suppress(ValueError):  # the hard limit is lower, or the system has none
+        resource.setrlimit(resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    signal.setitimer(signal.ITIMER_PROF, _CPU_S + _CPU_S_PER_BYTE * size)  # ends the process
+
+
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
@@ -78,13 +86,7 @@ def _start_worker() -> None:
 
 def _read_within_limits(read: Callable[[Path], Content], file: Path) -> Content | Unreadable:
     try:
-        size = file.stat().st_size
-        limit = psutil.Process().memory_info().vms + _MEMORY_BYTES + _MEMORY_PER_BYTE * size
-        with suppress(ValueError):  # the hard limit is lower, or the system has none
-            resource.setrlimit(
-                resource.RLIMIT_AS, (limit, resource.getrlimit(resource.RLIMIT_AS)[1])
-            )
-        signal.setitimer(signal.ITIMER_PROF, _CPU_S + _CPU_S_PER_BYTE * size)  # ends the process
+        set_limits(file.stat().st_size)
         return read(file)
     except Unreadable as error:
         return error
