@@ -117,7 +117,7 @@ def _allowed_by(limit: object) -> str:
         case BoolOr(word):
             return f"boolean, or `{word}`"
         case EveryNth():
-            return "integer, `off`, `all`, `selective`"
+            return "integer, `off`, `all`, `selective`, `selective_half`"
         case Whole(low, high, word):
             text = f"integer ≥ {low}{_at_most(high)}"
             return f"{text}, or `{word}`" if word else text

@@ -114,8 +114,9 @@ class Profile:
     async_tp_overlap: Share = 0.5
     """The fraction of a tensor-parallel collective's time that `parallelism.async_tp` hides."""
 
-    allocator_overhead: Cost = 0.08
-    """Memory that is reserved but not allocated, as a fraction of allocated memory (assumed)."""
+    allocator_overhead: Annotated[float | None, Real(zero=True)] = None
+    """Memory that is reserved but not allocated, as a fraction of allocated memory. If unset,
+    CUDA's caching allocator is simulated. Set it to 0 for a job with `expandable_segments`."""
     context_gib: Cost = 0.75
     """Memory for the driver's context and the libraries' kernels (assumed)."""
     communicator_gib: Cost = 0.4

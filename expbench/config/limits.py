@@ -47,8 +47,12 @@ class Real:
         return value
 
 
+# Selective checkpointing saves the output of every nth matmul.
+SELECTIVE = {"selective": 1, "selective_half": 2}
+
+
 class EveryNth:
-    """Which blocks to checkpoint: 0 or `off`, 1 or `all`, n for every nth, or `selective`."""
+    """Which blocks to checkpoint: 0 or `off`, 1 or `all`, n for every nth, or `SELECTIVE`."""
 
     def check(self, key: str, value: Any) -> Any:
         word = str(value).strip().lower()
@@ -56,11 +60,12 @@ class EveryNth:
             return 0
         if word in ("all", "on", "true", "full"):
             return 1
-        if word == "selective":
+        if word in SELECTIVE:
             return word
         if not (word.isdecimal() and len(word) < 9):
             raise ConfigError(
-                f"{key}={value}: use off, selective, all, or a number n for every nth."
+                f"{key}={value}: use off, selective, all, selective_half, or a number n for every "
+                "nth."
             )
         return int(word)
 

@@ -56,7 +56,7 @@ class Costs:
         stretches, work = [], Work()
         for event in events:
             if isinstance(event, Allocation):
-                work.allocate(event.category, event.bytes)
+                work.usage.add(event)
             elif isinstance(event, Operator):
                 self._add(event, work, 0.0 if is_replayed else self._host_seconds(event))
                 work.synchronizes = event.synchronizes
@@ -76,7 +76,7 @@ class Costs:
     def _add(self, operator: Operator, work: Work, host: float) -> None:
         if isinstance(operator.work, CollectiveCall):
             work.launch(host, "communication", self._exposed_seconds(operator.work))
-            self._borrow(work, self.scratch_bytes(operator.work.op, operator.work.bytes))
+            work.usage.borrow(self.scratch_bytes(operator.work.op, operator.work.bytes))
             return
         seconds = self.kernels.seconds(operator) if operator.bytes else 0.0
         if isinstance(operator.work, AttentionCall):
@@ -116,9 +116,4 @@ class Costs:
         # Each step's output is merged into the total, in fp32.
         output = attention.heads * attention.queries * attention.width * 4
         work.launch(0.0, "memory_bound", self.kernels.traffic_seconds(3 * ranks * output))
-        self._borrow(work, round(size * ranks + 2 * output))
-
-    @staticmethod
-    def _borrow(work: Work, size: int) -> None:
-        work.allocate("temporary", size)
-        work.allocate("temporary", -size)
+        work.usage.borrow(round(size * ranks + 2 * output))

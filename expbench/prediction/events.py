@@ -136,3 +136,5 @@ class Recording:
     knows_flops: bool
     has_own_step: bool
     caveats: list[str]
+    keeps_gradients: bool = False  # the last step's are freed only just before backward
+    syncs_every_microbatch: bool = False  # DDP accumulates without no_sync

@@ -20,7 +20,8 @@ class Unreplicated:
         self, stages: Sequence[Sequence[Segment]], timeline: Timeline, costs: Costs
     ) -> None:
         """`stages` are this rank's."""
-        self.timeline, self.costs, self.job = timeline, costs, costs.job
+        self.timeline, self.memory = timeline, timeline.memory
+        self.costs, self.job = costs, costs.job
         segments = [segment for stage in stages for segment in stage]
         self.parameters = list(dict.fromkeys(x for segment in segments for x in segment.parameters))
         self.trained = [each for each in self.parameters if each.trains]
@@ -28,24 +29,28 @@ class Unreplicated:
         self._operator_s = costs.profile.operator_us / 1e6
 
     def allocate_weights(self) -> None:
-        self.timeline.allocate("parameters", sum(each.bytes for each in self.parameters))
+        self.memory.allocate("parameters", (each.bytes for each in self.parameters))
 
-    def updated_elements(self) -> float:
-        """The number of values that this rank's optimizer updates."""
-        return sum(each.elements for each in self.trained)
+    def allocate_old_gradients(self, key: str) -> None:
+        """Those that the last step left."""
+        self.memory.allocate("gradients", (each.bytes for each in self.trained), key)
 
-    def begin_pass(self, stage: Sequence[Segment], is_forward: bool, is_last: bool) -> None:
-        """`is_last` says whether it is the stage's last microbatch."""
+    def updated_elements(self) -> list[float]:
+        """The number of values in each tensor that this rank's optimizer updates."""
+        return [each.elements for each in self.trained]
+
+    def begin_pass(self, stage: Sequence[Segment], is_forward: bool, syncs: bool) -> None:
+        """`syncs` says whether DDP reduces this microbatch's gradients, as it does the last's."""
 
     def before(self, segment: Segment, is_forward: bool) -> None: ...
 
     def on_gradient(self, parameter: Parameter) -> None:
-        self.timeline.free("temporary", parameter.used_bytes)
         if parameter in self.has_gradient:
             self.move(3 * parameter.used_bytes)
+            self.memory.drop_gradient(parameter.used_bytes)
         else:
             self.has_gradient.add(parameter)
-            self.timeline.allocate("gradients", parameter.used_bytes)
+            self.memory.keep_gradient(parameter.used_bytes, parameter)
 
     def after(self, segment: Segment, is_forward: bool) -> None: ...
 
@@ -77,7 +82,8 @@ class Replicated(Unreplicated):
         super().__init__(stages, timeline, costs)
         job, options = self.job, self.job.parallelism
         self._is_torchs = job.wraps_in_ddp
-        self._bucketed = {x for x in self.trained if self._is_torchs or self.ranks_of(x) > 1}
+        bucketed = (x for x in reversed(self.trained) if self._is_torchs or self.ranks_of(x) > 1)
+        self._bucketed = dict.fromkeys(bucketed)
         self._has_views = options.bucket_views or not self._is_torchs
         self._cap = (options.bucket_cap_mb or TORCHS_BUCKET_MB) * 2**20
         self._has_small_first = self._is_torchs and options.bucket_cap_mb is None
@@ -88,15 +94,24 @@ class Replicated(Unreplicated):
         self._returned: list[Parameter] = []
         self._filling: dict[str, list[Parameter]] = defaultdict(list)
         self._filled, self._full = Counter[str](), list[list[Parameter]]()
-        self._end, self._is_last = 0.0, False
+        self._end, self._syncs = 0.0, False
 
     def allocate_weights(self) -> None:
         super().allocate_weights()
         if self._is_torchs or self.job.train.mode != "forward":
-            self.timeline.allocate("gradients", sum(each.bytes for each in self._bucketed))
+            buckets = [0]
+            for parameter in self._bucketed:
+                if buckets[-1] >= self._cap:
+                    buckets.append(0)
+                buckets[-1] += parameter.bytes
+            self.memory.allocate("gradients", buckets)
 
-    def begin_pass(self, stage: Sequence[Segment], is_forward: bool, is_last: bool) -> None:
-        self._is_last = is_last
+    def allocate_old_gradients(self, key: str) -> None:
+        apart = (x for x in self.trained if not (self._has_views and x in self._bucketed))
+        self.memory.allocate("gradients", (each.bytes for each in apart), key)
+
+    def begin_pass(self, stage: Sequence[Segment], is_forward: bool, syncs: bool) -> None:
+        self._syncs = syncs
 
     def on_gradient(self, parameter: Parameter) -> None:
         if self._is_one_graph:
@@ -111,12 +126,14 @@ class Replicated(Unreplicated):
     def finish_backward(self) -> None:
         for bucket in (*self._full, *self._filling.values()):
             self._reduce(bucket)
+        for started in (self._full, self._filling, self._filled):
+            started.clear()
         self.timeline.wait(self._end)
         if not self._has_views:
             self.move(2 * sum(each.bytes for each in self._bucketed), len(self._bucketed))
 
     def _take(self, parameter: Parameter) -> None:
-        is_taken = parameter in self._bucketed and (self._is_last or not self._is_torchs)
+        is_taken = parameter in self._bucketed and (self._syncs or not self._is_torchs)
         if not is_taken or self._is_torchs:
             super().on_gradient(parameter)
         if not is_taken:
@@ -124,9 +141,11 @@ class Replicated(Unreplicated):
         is_added = parameter in self.has_gradient and not self._is_torchs
         self.move((3 if is_added else 2) * parameter.bytes)
         self.has_gradient.add(parameter)
-        if self._has_views:
-            self.timeline.free("gradients" if self._is_torchs else "temporary", parameter.bytes)
-        if self._is_last:
+        if not self._is_torchs:
+            self.memory.drop_gradient(parameter.used_bytes)
+        elif self._has_views:
+            self.memory.free(parameter)
+        if self._syncs:
             self._fill(parameter)
 
     def _fill(self, parameter: Parameter) -> None:
@@ -157,12 +176,18 @@ class Replicated(Unreplicated):
 class ZeroRedundant(Replicated):
     """Each parameter is updated by one rank, which then broadcasts it."""
 
-    def updated_elements(self) -> float:
-        loads: dict[str, list[int]] = {}
-        for parameter in sorted(self.trained, key=lambda each: -each.elements):
-            own = loads.setdefault(axis_of(parameter), [0] * self.ranks_of(parameter))
-            heapq.heapreplace(own, own[0] + parameter.elements)
-        return sum(map(max, loads.values()))
+    def updated_elements(self) -> list[float]:
+        """Those of the rank that gets the most, when each tensor goes to the one with the least."""
+        updated: list[float] = []
+        for axis in dict.fromkeys(map(axis_of, self.trained)):
+            sizes = sorted((x.elements for x in self.trained if axis_of(x) == axis), reverse=True)
+            ranks = min(self.costs.network.groups[axis].ranks, len(sizes))
+            loads: list[tuple[int, tuple[int, ...]]] = [(0, ())] * ranks
+            for size in sizes:
+                total, own = loads[0]
+                heapq.heapreplace(loads, (total + size, (*own, size)))
+            updated += max(loads)[1]
+        return updated
 
     def finish_update(self) -> None:
         ends = [self.timeline.start("broadcast", axis_of(x), x.bytes) for x in self.trained]

@@ -12,6 +12,8 @@ from expbench.prediction.replicas import Unreplicated, axis_of
 from expbench.prediction.timeline import Timeline
 from expbench.train.parallel.dtypes import mixed_dtypes
 
+_REDUCE_INPUT = "the input of the latest reduce-scatter"  # FSDP keeps only one
+
 
 @dataclass(eq=False)
 class _Unit:
@@ -20,10 +22,14 @@ class _Unit:
     parameters: list[Parameter]
     axis: str
     ranks: int
-    gathered_bytes: int
+    gathered_sizes: list[int]  # the bytes of each parameter
     is_gathered: bool = False
     arrives_at: float | None = None  # while its all-gather is under way
     has_sharded_gradient: bool = False
+
+    @property
+    def gathered_bytes(self) -> int:
+        return sum(self.gathered_sizes)
 
 
 class Sharded(Unreplicated):
@@ -56,17 +62,25 @@ class Sharded(Unreplicated):
         self._upcoming: deque[_Unit] = deque()  # in backward
         self._next_block: dict[str, list[_Unit]] = {}  # in this pass, where ep prefetches it
         self._copied_at = deque([0.0, 0.0], maxlen=2)
-        self._kept_gather_bytes = self._kept_reduce_bytes = 0
+        self._copied_out: _Unit | None = None  # the unit whose all-gather's buffer is still kept
+        self._widened: set[Parameter] = set()
         self._reduce_end = self._end = 0.0
 
     def allocate_weights(self) -> None:
-        shards = sum(each.bytes / self.ranks_of(each) for each in self.parameters)
-        self.timeline.allocate("parameters", 0 if self._offloads else shards)
+        if not self._offloads:
+            self.memory.allocate(
+                "parameters", (x.bytes / self.ranks_of(x) for x in self.parameters)
+            )
 
-    def updated_elements(self) -> float:
-        return sum(each.elements / self.ranks_of(each) for each in self.trained)
+    def allocate_old_gradients(self, key: str) -> None:
+        if not self._offloads:
+            sizes = (sum(x.bytes for x in u.parameters if x.trains) / u.ranks for u in self._all())
+            self.memory.allocate("gradients", sizes, key, "reduce_scatter")
 
-    def begin_pass(self, stage: Sequence[Segment], is_forward: bool, is_last: bool) -> None:
+    def updated_elements(self) -> list[float]:
+        return [each.elements / self.ranks_of(each) for each in self.trained]
+
+    def begin_pass(self, stage: Sequence[Segment], is_forward: bool, syncs: bool) -> None:
         self._copied_at.extend([self.timeline.device] * 2)
         order = stage if is_forward else [each for each in reversed(stage) if each.backward]
         names = [segment.name for segment in order if segment.name in self._blocks]
@@ -104,7 +118,9 @@ class Sharded(Unreplicated):
         for unit in reversed(self._blocks.get(segment.name, ())):
             if is_forward and self._plan.reshards_blocks:
                 self._reshard(unit)
-            elif not (is_forward or self._in_pipeline):
+            elif not is_forward and self._in_pipeline:
+                self._widen_gradients(unit)
+            elif not is_forward:
                 self._reduce(unit)
 
     def end_pass(self, stage: Sequence[Segment], is_forward: bool) -> None:
@@ -112,20 +128,23 @@ class Sharded(Unreplicated):
         if not (is_forward or self._in_pipeline):
             self._reduce_and_wait(self._roots[stage[0]])
         elif not is_forward:
-            self._widen_gradients()
+            for unit in self._roots[stage[0]]:
+                self._widen_gradients(unit)
 
     def finish_backward(self) -> None:
         if self._in_pipeline:
-            groups = (*self._roots.values(), *self._blocks.values())
-            self._reduce_and_wait([unit for units in groups for unit in units])
+            self._reduce_and_wait(self._all())
+
+    def _all(self) -> list[_Unit]:
+        return list(dict.fromkeys(chain(*self._roots.values(), *self._blocks.values())))
 
     def _units(self, parameters: list[Parameter]) -> list[_Unit]:
         in_float8 = self._plan.gathers_in_float8
         units = []
         for axis in dict.fromkeys(map(axis_of, parameters)):
             own = [each for each in parameters if axis_of(each) == axis]
-            size = sum(x.elements if x.is_float8 and in_float8 else x.used_bytes for x in own)
-            units.append(_Unit(own, axis, self.ranks_of(own[0]), size))
+            sizes = [x.elements if x.is_float8 and in_float8 else x.used_bytes for x in own]
+            units.append(_Unit(own, axis, self.ranks_of(own[0]), sizes))
         return units
 
     def _start_gather(self, unit: _Unit, after: float | None) -> None:
@@ -137,8 +156,8 @@ class Sharded(Unreplicated):
             after = self._cross_to_host(shards, after)
         unit.arrives_at = after or 0.0
         if unit.ranks > 1:
-            timeline.allocate("parameters", size)
-            timeline.borrow("parameters", self.costs.scratch_bytes("all_gather", size))
+            self.memory.allocate("parameters", [size], (unit, "buffer"), "all_gather")
+            self.memory.borrow("parameters", [self.costs.scratch_bytes("all_gather", size)])
             self.move(shards + size / unit.ranks)
             after = None if self._is_blocking else after
             unit.arrives_at = timeline.start("all_gather", unit.axis, size, after)
@@ -152,63 +171,73 @@ class Sharded(Unreplicated):
         self._start_gather(unit, self._copied_at[0] if is_forward else None)
         self.timeline.launch(len(unit.parameters) * self._per_parameter_s)
         self.timeline.wait(unit.arrives_at or 0.0)
-        self._release_gather_buffer()
-        self.timeline.allocate("parameters", unit.gathered_bytes)
-        self.move(2 * unit.gathered_bytes)
+        self._copy_out(unit, is_forward)
         self._copied_at.append(self.timeline.device)
-        self._kept_gather_bytes = unit.gathered_bytes if unit.ranks > 1 else 0
-        if not is_forward:
-            self._release_gather_buffer()
         unit.is_gathered, unit.arrives_at = True, None
 
+    def _copy_out(self, unit: _Unit, is_forward: bool) -> None:
+        self._release_gather_buffer()
+        self.memory.allocate("parameters", unit.gathered_sizes, unit)
+        self.move(2 * unit.gathered_bytes)
+        self._copied_out = unit
+        if not is_forward:
+            self._release_gather_buffer()
+
     def _release_gather_buffer(self) -> None:
-        self.timeline.free("parameters", self._kept_gather_bytes)
-        self._kept_gather_bytes = 0
+        self.memory.free((self._copied_out, "buffer"))
+        self._copied_out = None
 
     def _reshard(self, unit: _Unit) -> None:
-        if unit.is_gathered:
-            self.timeline.free("parameters", unit.gathered_bytes)
-            unit.is_gathered = False
+        self.memory.free(unit)
+        unit.is_gathered = False
 
-    def _widen_gradients(self) -> None:
-        wanted = sum(map(self._reduced_bytes, self.has_gradient))
-        self.timeline.allocate("gradients", wanted - self.timeline.held["gradients"])
+    def _widen_gradients(self, unit: _Unit) -> None:
+        """Microbatches that are not reduced add up in the dtype of the reduction."""
+        for parameter in unit.parameters:
+            is_narrow = self._reduced_bytes(parameter) != parameter.used_bytes
+            if is_narrow and parameter in self.has_gradient and parameter not in self._widened:
+                self._widened.add(parameter)
+                wide = [self._reduced_bytes(parameter)]
+                self.memory.allocate("gradients", wide, (parameter, "wide"))
+                self.memory.free(parameter)
 
     def _reduce(self, unit: _Unit) -> None:
-        timeline = self.timeline
+        timeline, memory = self.timeline, self.memory
         self._reshard(unit)
-        timeline.wait(self._reduce_end)  # only one reduce-scatter's input is kept
-        timeline.free("temporary", self._kept_reduce_bytes)
+        timeline.wait(self._reduce_end)
+        memory.free(_REDUCE_INPUT)
         ready = [each for each in unit.parameters if each in self.has_gradient]
         self.has_gradient.difference_update(ready)
-        size = self._kept_reduce_bytes = sum(map(self._reduced_bytes, ready))
+        size = sum(map(self._reduced_bytes, ready))
         if not ready:
             return
         unsharded = size if self._in_pipeline else sum(each.used_bytes for each in ready)
         timeline.launch(len(ready) * self._per_parameter_s)
-        timeline.allocate("temporary", size)
+        memory.allocate("temporary", [size], _REDUCE_INPUT)
         self.move(unsharded + size)
-        timeline.free("gradients", unsharded)
+        for parameter in ready:
+            memory.free(parameter)
+            memory.free((parameter, "wide"))
 
         shards = sum(each.bytes for each in ready) / unit.ranks
-        timeline.allocate("gradients", shards)
+        is_added = unit.has_sharded_gradient or self._offloads
+        memory.allocate("gradients", [shards], (unit, "gradient", is_added), "reduce_scatter")
         if unit.ranks > 1:
-            timeline.borrow("temporary", self.costs.scratch_bytes("reduce_scatter", size))
+            memory.borrow("temporary", [self.costs.scratch_bytes("reduce_scatter", size)])
         end = self._reduce_end = timeline.start("reduce_scatter", unit.axis, size)
         end = timeline.start("all_reduce", "replicate", size / unit.ranks, end)
         self._end = max(self._end, self._cross_to_host(shards, end) if self._offloads else end)
         timeline.wait(self._end if self._is_blocking else 0.0)
-        if unit.has_sharded_gradient or self._offloads:
+        if is_added:
             self.move(3 * shards, len(ready))
-            timeline.free("gradients", shards)
+            memory.free((unit, "gradient", is_added))
         unit.has_sharded_gradient = True
 
     def _reduce_and_wait(self, units: Sequence[_Unit]) -> None:
         for unit in units:
             self._reduce(unit)
         self.timeline.wait(self._end)
-        self.timeline.free("temporary", self._kept_reduce_bytes)
-        self._kept_reduce_bytes = 0
+        self.memory.free(_REDUCE_INPUT)
 
     def _reduced_bytes(self, parameter: Parameter) -> int:
         return parameter.elements * (self._reduce_itemsize or parameter.used_itemsize)

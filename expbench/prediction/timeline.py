@@ -1,9 +1,10 @@
 """One rank's clocks and memory: its host, its compute stream, and a stream for each axis."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 from expbench.config.hardware import Profile
+from expbench.prediction.memory import Memory, Usage
 from expbench.prediction.network import Group, Network
 
 
@@ -16,9 +17,7 @@ class Work:
     latency: float = 0.0  # from the first launch to their end, on an idle device
     synchronizes: bool = False
     seconds: dict[str, float] = field(default_factory=dict)  # `device`, by kind of work
-    changes: dict[str, int] = field(default_factory=dict)  # of memory, by category
-    peak: int = 0
-    changes_at_peak: dict[str, int] = field(default_factory=dict)
+    usage: Usage = field(default_factory=Usage)
 
     def launch(self, host: float, kind: str, seconds: float) -> None:
         self.host += host
@@ -26,18 +25,11 @@ class Work:
         self.latency = max(self.latency, self.host) + seconds
         self.seconds[kind] = self.seconds.get(kind, 0.0) + seconds
 
-    def allocate(self, category: str, size: int) -> None:
-        self.changes[category] = self.changes.get(category, 0) + size
-        if size > 0 and (total := sum(self.changes.values())) > self.peak:
-            self.peak, self.changes_at_peak = total, dict(self.changes)
-
-    def share(self, part: float, with_memory: bool) -> "Work":
+    def share(self, part: float) -> "Work":
+        """A part of its time, with none of its memory."""
         times = Work(self.host * part, self.device * part, self.latency * part, self.synchronizes)
         times.seconds = {kind: seconds * part for kind, seconds in self.seconds.items()}
-        if not with_memory:
-            return times
-        memory = self.changes, self.peak, self.changes_at_peak
-        return replace(times, changes=memory[0], peak=memory[1], changes_at_peak=memory[2])
+        return times
 
 
 class Timeline:
@@ -48,9 +40,15 @@ class Timeline:
         self.host = self.device = 0.0
         self._streams: dict[str, float] = defaultdict(float)
         self.seconds: dict[str, float] = defaultdict(float)  # adds up to `device`
-        self.held: dict[str, int] = Counter()
-        self._total = self.peak = 0
-        self.held_at_peak: dict[str, int] = {}
+        self.memory = Memory()
+
+    @property
+    def peak(self) -> int:
+        return self.memory.peak
+
+    @property
+    def held_at_peak(self) -> dict[str, int]:
+        return self.memory.held_at_peak
 
     def run(self, work: Work) -> None:
         self.spend(work.host, work.device, work.latency)
@@ -58,12 +56,6 @@ class Timeline:
             self.seconds[kind] += seconds
         if work.synchronizes:
             self.host = self.device
-        if self._total + work.peak > self.peak:
-            self.peak, self.held_at_peak = self._total + work.peak, Counter(self.held)
-            self.held_at_peak.update(work.changes_at_peak)
-        for category, size in work.changes.items():
-            self.held[category] += size
-            self._total += size
 
     def launch(self, host: float, kind: str = "host", seconds: float = 0.0) -> None:
         self.spend(host, seconds, host + seconds)
@@ -96,23 +88,9 @@ class Timeline:
             self.device = until
             self.host = self.host if self._has_queue else until
 
-    def repeat(self, since: dict[str, float], times: int) -> None:
+    def repeat(self, since: dict[str, float], times: float) -> None:
         """Spends again what was spent since `seconds` had those values."""
         for kind, seconds in self.seconds.items():
             more = times * (seconds - since.get(kind, 0.0))
             self.seconds[kind] += more
             self.host, self.device = self.host + more, self.device + more
-
-    def allocate(self, category: str, size: float) -> None:
-        self.held[category] += round(size)
-        self._total += round(size)
-        if self._total > self.peak:
-            self.peak, self.held_at_peak = self._total, dict(self.held)
-
-    def free(self, category: str, size: float) -> None:
-        self.allocate(category, -size)
-
-    def borrow(self, category: str, size: float) -> None:
-        """For a buffer that lives only as long as one operation."""
-        self.allocate(category, size)
-        self.free(category, size)

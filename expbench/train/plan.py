@@ -21,7 +21,7 @@ class Plan:
     splits_loss: bool  # and of the vocabulary, in the loss
 
     checkpoints_every: int  # every nth block, or none if it is 0
-    checkpoints_selectively: bool
+    checkpoints_selectively: int  # saving the output of every nth matmul, or not if it is 0
 
     compiles_blocks: bool
     compiles_root: bool
@@ -51,7 +51,6 @@ class Plan:
 
 def plan_of(job: Job) -> Plan:
     options, dims = job.parallelism, job.dims
-    is_selective = options.checkpointing == "selective"
     is_compiled, is_fsdp2 = job.compiler.backend is not None, options.data == "fsdp"
     compiles_root = is_compiled and job.compiler.scope == "model"
     shards_blocks = options.gathers_in_hooks and options.wrap == "blocks"
@@ -69,8 +68,8 @@ def plan_of(job: Job) -> Plan:
     return Plan(
         splits_sequence=dims.tp > 1 and options.sequence_parallel,
         splits_loss=dims.tp > 1 and options.loss_parallel,
-        checkpoints_every=1 if is_selective else int(options.checkpointing),
-        checkpoints_selectively=is_selective,
+        checkpoints_every=1 if options.checkpoints_selectively else int(options.checkpointing),
+        checkpoints_selectively=options.checkpoints_selectively,
         # After the graph breaks at FSDP's hooks, dynamo does not enter torch.nn's own layers.
         compiles_blocks=is_compiled and (not compiles_root or options.gathers_in_hooks),
         compiles_root=compiles_root,

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from expbench.config.dims import MODEL_AXES
 from expbench.config.limits import (
+    SELECTIVE,
     Count,
     CountOrAuto,
     EveryNth,
@@ -41,7 +42,8 @@ class Parallelism:
     all ranks that hold the layer."""
     checkpointing: Annotated[int | str | bool, EveryNth()] = 0
     """Activation checkpointing. In backward, `all` recomputes every block, a number n every nth
-    block, and `selective` everything except matmuls and attention. 0 is `off`."""
+    block, and `selective` everything except matmuls and attention. `selective_half` also recomputes
+    every second matmul, as torchtitan does. 0 is `off`."""
 
     bucket_cap_mb: OptionalPositive = 25.0
     """DDP's bucket size, in MiB. `null` is torch's default: 25, after a first bucket of 1. It is
@@ -102,6 +104,11 @@ class Parallelism:
         if "parallelism.replicate" in self.strategy.keys:
             sizes["replicate"] = self.replicate
         return sizes
+
+    @property
+    def checkpoints_selectively(self) -> int:
+        """Blocks are checkpointed but for the output of every nth matmul. 0 if they are not."""
+        return SELECTIVE.get(str(self.checkpointing), 0)
 
     @property
     def skips_collectives(self) -> bool:
