@@ -41,10 +41,10 @@ def oversubscribed(ranks: int, threads: int, cpus: int, ranks_key: str) -> str:
 
 
 @job_warning
-def predicted_not_to_fit(job: str, needed: str, capacity: str, hardware: str) -> str:
+def predicted_not_to_fit(job: str, needed: str, capacity: str, hardware: str, advice: str) -> str:
     return (
         f"{job} is predicted not to fit: a rank needs {needed}, and {hardware} has {capacity}. "
-        "`expbench predict -m` compares layouts, checkpointing and microbatches."
+        f"{advice}"
     )
 
 

@@ -12,18 +12,18 @@ from expbench.config.errors import ConfigError, Conflict
 from expbench.config.hardware import Profile
 from expbench.config.hydra.compose import Composed, Composer, own_hydra_state
 from expbench.config.keys import parse_override, updated
-from expbench.config.mesh import fewest_ranks, has_open_axis
-from expbench.config.resolve import complete
-from expbench.config.schema import Job, Profiler
+from expbench.config.schema import Job
 from expbench.config.sources import built_in_options
 from expbench.config.validate import hardware_profile
 from expbench.config.warnings import unused_setting
 from expbench.hardware.devices import is_same_device
 from expbench.launch.task import task_of
+from expbench.prediction.resolve import resolve_for
 from expbench.results.collection import load
 from expbench.results.prediction import Prediction
 from expbench.results.schema import Result
 from expbench.results.units import counted
+from expbench.sweep.fixes import Shortage
 from expbench.sweep.tasks import check_job
 
 # These keys affect only how a job is launched or measured, or a part of a step not modelled.
@@ -84,25 +84,13 @@ def forecast(jobs: Sequence[Composed]) -> Forecast:
                 blank = replace(blank, status="skipped", error=str(conflict))
         predictions.append(blank)
     _raise_if_all_skipped(predictions)
+    too_large = [
+        (prediction, Shortage(job, profile, prediction.overrides))
+        for prediction, (job, profile, _) in zip(predictions, planned, strict=True)
+        if prediction.fits is False
+    ]
+    import_module("expbench.prediction.remedies").add_fixes(predictor, too_large)
     return Forecast(predictions, [result for each in anchors.values() for result in each])
-
-
-def resolve_for(job: Job, profile: Profile) -> tuple[Job, list[str]]:
-    """Fills in a job's `auto` and unset values, as on a cluster of this hardware."""
-    if job.device not in ("auto", profile.device):
-        raise Conflict(f"hardware={profile.name} is for device={profile.device}: remove device.")
-    cluster, options = job.cluster, job.parallelism
-    per_node = cluster.ranks_per_node or cluster.gpus_per_node or profile.gpus_per_node
-    ranks = job.world_size
-    if not isinstance(ranks, int):
-        ranks = per_node if has_open_axis(options) and not profile.is_cpu else 0
-        ranks = max(ranks, fewest_ranks(options))
-    cores = (profile.threads or 1) * profile.gpus_per_node
-    threads = cluster.threads_per_rank or max(1, cores // min(ranks, per_node))
-    shape = {"cluster.ranks_per_node": per_node, "cluster.threads_per_rank": threads}
-    job = replace(job, device=profile.device, world_size=ranks, profiler=Profiler(trace=False))
-    job, found = complete(updated(job, shape))
-    return job, [warning.message for warning in found]
 
 
 def _plan(composed: Composed) -> tuple[Job, Profile, Prediction]:

@@ -1,48 +1,42 @@
-"""Predicts for a driver, which never imports torch: see sweep.memory_check and tune.candidates."""
+"""Predicts for a driver, which never imports torch: see sweep.fixes and tune.estimates."""
 
-import time
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 import torch
-from torch import nn
-from torch.utils.data import IterableDataset
 
 from expbench.config.hardware import Profile
 from expbench.config.keys import updated
+from expbench.config.profiles import gpu_like
 from expbench.config.schema import Job
-from expbench.models.batches import Batch
-from expbench.models.blocks import block_names
-from expbench.models.experts import expert_count
-from expbench.models.finding_experts import expert_modules
-from expbench.models.workload import call
 from expbench.prediction.predictor import Predictor
-from expbench.prediction.recording.build import build_without_weights
-from expbench.results.prediction import Prediction, Traits
-from expbench.train.engine.build import build_workload
-from expbench.train.parallel.materialize import materialize
+from expbench.prediction.remedies import add_fixes, find_fixes
+from expbench.prediction.traits import couples_samples, traits_of
+from expbench.results.prediction import Prediction
+from expbench.sweep.fixes import Shortage
 from expbench.train.probe import model, serve
-from expbench.train.verification.coupling import loss_couples_samples
 
-_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-_MAX_RUN_ON_CPU = 50_000_000  # parameters
-_COUPLING_S = 1.0
 _predictor = Predictor()
 
 
 def predict(question: str) -> Any:
-    """The question is a resolved job and a profile. One with no memory stands for GPU 0."""
+    """The question is a resolved job and a profile."""
     job, profile = msgspec.json.decode(question, type=tuple[Job, Profile])
-    job = updated(job, {"cluster.threads_per_rank": job.cluster.threads_per_rank or 1})
-    if not profile.memory_gib:
-        profile = replace(profile, memory_gib=gpu(job.device)[1] / 2**30)
-    blank = Prediction(overrides={}, status="ok", hardware=profile.name)
-    return msgspec.to_builtins(_predictor.predict(job, profile, blank))
+    return msgspec.to_builtins(_predict(_completed(Shortage(job, profile))))
 
 
 def memory(*questions: str) -> list[Any]:
-    return list(map(predict, questions))
+    """Each question is a Shortage. A job that does not fit gets its fixes."""
+    asked = [_completed(msgspec.json.decode(each, type=Shortage)) for each in questions]
+    pairs = [(_predict(each), each) for each in asked]
+    add_fixes(_predictor, [pair for pair in pairs if pair[0].fits is False])
+    return [msgspec.to_builtins(prediction) for prediction, _ in pairs]
+
+
+def fixes(question: str, seconds: str) -> Any:
+    shortage = _completed(msgspec.json.decode(question, type=Shortage))
+    return msgspec.to_builtins(find_fixes(_predictor, shortage, float(seconds)))
 
 
 def gpu(device: str) -> tuple[str, int]:
@@ -51,42 +45,27 @@ def gpu(device: str) -> tuple[str, int]:
 
 
 def traits(encoded_job: str) -> Any:
-    job = msgspec.json.decode(encoded_job, type=Job)
-    workload = build_without_weights(updated(job, {"device": "cpu", "model.pretrained": False}))
-    module, dataset = workload.module, workload.dataset
-    has_batch_norm = any(isinstance(x, _BATCH_NORMS) and x.training for x in module.modules())
-    found = Traits(
-        blocks=len(block_names(workload)),
-        experts=min(map(expert_count, expert_modules(module).values()), default=0),
-        gradient_bytes=sum(each.nbytes for each in module.parameters() if each.requires_grad),
-        reads_tokens=workload.tokens_per_sample is not None,
-        mixes_samples=has_batch_norm or workload.compares_samples,
-        has_indexed_dataset=dataset is not None and not isinstance(dataset, IterableDataset),
-        has_own_step=workload.step is not None,
-    )
-    return msgspec.to_builtins(found)
+    return msgspec.to_builtins(traits_of(msgspec.json.decode(encoded_job, type=Job)))
 
 
 def couples(encoded_job: str) -> bool | None:
-    """Runs the model on this CPU, unless it is too large for that."""
-    on_cpu = {"device": "cpu", "model.pretrained": False, "train.precision": "fp32"}
-    job = updated(msgspec.json.decode(encoded_job, type=Job), on_cpu)
-    weightless = build_without_weights(job)
-    if weightless.step or sum(map(torch.numel, weightless.module.parameters())) > _MAX_RUN_ON_CPU:
-        return None
-    workload = build_workload(job)
-    materialize(workload, torch.device("cpu"), job.train.seed)
+    return couples_samples(msgspec.json.decode(encoded_job, type=Job))
 
-    def loss_of(batch: Batch) -> float:
-        return workload.loss_of(call(workload.module, batch.inputs), batch.targets).item()
 
-    size, started = 4, time.monotonic()
-    while True:  # larger sizes tell more, for as long as they are quick
-        found = loss_couples_samples(workload, job, min(size, job.microbatch_size), loss_of)
-        if found or size >= job.microbatch_size or time.monotonic() - started > _COUPLING_S:
-            return found
-        size *= 4
+def _completed(asked: Shortage) -> Shortage:
+    """A profile with no memory stands for this machine's GPUs."""
+    threads = asked.job.cluster.threads_per_rank or 1
+    asked = replace(asked, job=updated(asked.job, {"cluster.threads_per_rank": threads}))
+    if asked.profile.memory_gib:
+        return asked
+    gpus = torch.get_device_module(asked.job.device).device_count()
+    return replace(asked, profile=gpu_like(*gpu(asked.job.device)), available_ranks=gpus)
+
+
+def _predict(asked: Shortage) -> Prediction:
+    blank = Prediction(overrides={}, status="ok", hardware=asked.profile.name)
+    return _predictor.predict(asked.job, asked.profile, blank)
 
 
 if __name__ == "__main__":
-    serve({each.__name__: each for each in (predict, memory, gpu, traits, couples, model)})
+    serve({each.__name__: each for each in (predict, memory, fixes, gpu, traits, couples, model)})

@@ -1,12 +1,22 @@
 """The document of `expbench predict`, and the lines that describe a hardware profile."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from expbench.config.hardware import Profile
 from expbench.prediction.charts import label, prediction_charts
-from expbench.report.document import Answer, Charts, Document, Lines, Table
+from expbench.report.document import (
+    Answer,
+    Block,
+    Charts,
+    Document,
+    Lines,
+    PageOnly,
+    Table,
+    TextOnly,
+)
+from expbench.report.fixes import fixes_block, wrapped
 from expbench.results.prediction import Prediction
 from expbench.results.schema import Result
 from expbench.results.units import counted, figure, percent, size
@@ -33,11 +43,29 @@ def prediction_document(jobs: Sequence[Prediction], anchors: Sequence[Result]) -
         caption="Hollow points are predicted, and a cross does not fit.",
     )
     return Document(
-        body=[charts, _table(jobs), Lines(list(_notes(jobs)), "warning")],
-        summary=[Answer(list(_conclusions(jobs)))],
+        body=[charts, _table(jobs), *_wrapped(partial(Lines, style="warning"), _notes(jobs))],
+        summary=[*_wrapped(Answer, _conclusions(jobs)), *_fixes(jobs)],
         title="Prediction",
         subtitle=f"{counted(len(jobs), 'job')} predicted, {len(anchors)} measured",
     )
+
+
+def _wrapped(block: Callable[[list[str]], Block], texts: Iterable[str]) -> Iterator[Block]:
+    """A page breaks long lines by itself."""
+    whole = list(texts)
+    yield PageOnly(lambda: [block(whole)])
+    yield TextOnly(lambda: [block([line for text in whole for line in _lines(text)])])
+
+
+def _lines(text: str) -> list[str]:
+    return [line for paragraph in text.splitlines() for line in wrapped(paragraph)]
+
+
+def _fixes(jobs: Sequence[Prediction]) -> Iterator[Block]:
+    for number, job in enumerate(jobs):
+        if job.fixes or (job.fix_notes and len(jobs) == 1):
+            heading = wrapped(f"For {_name(number, jobs)}:") if len(jobs) > 1 else []
+            yield fixes_block(job.fixes, job.fix_notes, heading)
 
 
 def _table(jobs: Sequence[Prediction]) -> Table:
@@ -60,7 +88,9 @@ def _notes(jobs: Sequence[Prediction]) -> Iterator[str]:
     """Each distinct note once, with the jobs that it applies to."""
     found = defaultdict(list)
     for number, job in enumerate(jobs):
-        for kind, texts in ((job.status, [job.error]), ("warning", job.warnings)):
+        no_fixes = job.fix_notes if len(jobs) > 1 and not job.fixes else []
+        kinds = {job.status: [job.error], "warning": job.warnings, "note": no_fixes}
+        for kind, texts in kinds.items():
             for text in filter(None, texts):
                 found[kind, text].append(str(number))
     for (kind, text), numbers in found.items():

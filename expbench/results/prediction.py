@@ -19,6 +19,11 @@ class Remedy:
     time_ratio: float  # its step time over the job's
     rank_ratio: float = 1.0  # its number of ranks over the job's
 
+    @property
+    def cost_ratio(self) -> float:
+        """Its GPU hours over the job's."""
+        return self.time_ratio * self.rank_ratio
+
 
 @dataclass(kw_only=True)
 class Prediction:

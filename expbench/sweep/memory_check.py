@@ -15,16 +15,21 @@ from expbench.config.profiles import any_cpu, gpu_like, gpu_named, with_links
 from expbench.config.schema import Job
 from expbench.config.validate import hardware_profile
 from expbench.launch.clusters.probe import run_probe
+from expbench.report.fixes import fix_sentence
 from expbench.results.prediction import Prediction
 from expbench.results.units import size
+from expbench.sweep.fixes import shortage_of
 from expbench.sweep.plan import PlannedJob
+
+_SEE_PREDICT = "`expbench predict` lists the changes that would make it fit."
 
 
 def warn_if_too_large(jobs: Sequence[PlannedJob]) -> None:
     asked = [(x, profile) for x in jobs if x.runs and (profile := _profile_for(x.job))]
     if not asked:
         return
-    questions = [msgspec.json.encode((x.stored_job, profile)).decode() for x, profile in asked]
+    shortages = [shortage_of(x.stored_job, profile, x.blank.overrides) for x, profile in asked]
+    questions = [msgspec.json.encode(each).decode() for each in shortages]
     with suppress(ConfigError):  # torch may be installed only on the nodes
         answers = run_probe((), "memory", questions, module="expbench.prediction.probe")
         for (planned, _), answer in zip(asked, answers, strict=True):
@@ -32,7 +37,8 @@ def warn_if_too_large(jobs: Sequence[PlannedJob]) -> None:
             if found.fits is False:
                 sizes = size(found.needed_bytes), size(found.capacity_bytes)
                 name = f"Job {planned.blank.name}" if len(jobs) > 1 else "This job"
-                warning = warnings.predicted_not_to_fit(name, *sizes, found.hardware)
+                advice = fix_sentence(found.fixes[0]) if found.fixes else _SEE_PREDICT
+                warning = warnings.predicted_not_to_fit(name, *sizes, found.hardware, advice)
             elif found.error and planned.job.hardware:
                 warning = warnings.unused_setting("hardware", f"here. {found.error.rstrip('.')}")
             else:

@@ -91,6 +91,9 @@ class Predict:
     anchor: OptionalLine = None
     """A run or sweep directory, whose
     [measured time scales the predictions](prediction.md#anchors)."""
+    fixes_s: Annotated[float, Real(zero=True, high=3600)] = 60.0
+    """The seconds after which the search for [changes that would fit](memory.md#what-would-fit)
+    stops, for all jobs of a command together. It also applies to a real run. 0 turns it off."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,72 @@
+"""The changes that would make a job fit, in words."""
+
+import re
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from expbench.report.document import Lines
+from expbench.results.prediction import Remedy
+from expbench.results.units import size
+
+WIDTH = 100
+_BEFORE_UNIT, _NO_BREAK = re.compile(r"(?<=\d) (?=(ms|[KMG]iB)\b)"), "\N{NO-BREAK SPACE}"
+
+
+def fixes_block(
+    fixes: Sequence[Remedy], notes: Sequence[str], heading: Sequence[str] = ()
+) -> Lines:
+    return Lines([*heading, *fix_lines(fixes, notes)], "code")
+
+
+def fix_lines(fixes: Sequence[Remedy], notes: Sequence[str] = ()) -> list[str]:
+    lines = []
+    if fixes and fixes[0].fits:
+        lines.append("Changes that are predicted to fit, the cheapest first:")
+    elif fixes and fixes[0].needed_bytes <= fixes[0].capacity_bytes:
+        lines.append("No change is sure to fit. The nearest leaves little room for error:")
+    elif fixes:
+        lines.append("No change that keeps the global batch is predicted to fit. The nearest is:")
+    for number, fix in enumerate(fixes, start=1):
+        first, *others = _steps(fix)
+        lines += wrapped(first, f"  {number}. " if fix.fits else "     ", "     ")
+        for text in [*others, _effect(fix)]:
+            lines += wrapped(text, "     ", "     ")
+    for note in notes:
+        lines += wrapped(note)
+    return lines
+
+
+def fix_sentence(fix: Remedy) -> str:
+    """For a warning, which has room for one fix."""
+    start = "To make it fit" if fix.fits else "No change is sure to fit. To come nearest"
+    steps = [f"add {' '.join(fix.overrides)}"] if fix.overrides else []
+    return f"{start}, {', and '.join([*steps, *fix.edits])}. {_effect(fix)}"
+
+
+def wrapped(text: str, first_indent: str = "", indent: str = "  ") -> list[str]:
+    """A long word, such as a path or an override, stays whole, and a number keeps its unit."""
+    lines = textwrap.wrap(
+        _BEFORE_UNIT.sub(_NO_BREAK, text),
+        WIDTH,
+        initial_indent=first_indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    return [line.replace(_NO_BREAK, " ") for line in lines]
+
+
+def _steps(fix: Remedy) -> Iterator[str]:
+    if fix.overrides:
+        yield " ".join(fix.overrides)
+    yield from (f"In the script, {edit}." for edit in fix.edits)
+
+
+def _effect(fix: Remedy) -> str:
+    text = (
+        f"A rank then needs {size(fix.needed_bytes)} of {size(fix.capacity_bytes)}, and a step "
+        f"takes {fix.time_ratio:.2f}x as long"
+    )
+    if fix.rank_ratio == 1:
+        return f"{text}."
+    return f"{text} on {fix.rank_ratio:g}x the ranks, at {fix.cost_ratio:.2f}x the cost."
