@@ -16,11 +16,12 @@ from expbench.sweep.tasks import check_job, unused_settings
 Settings = Mapping[str, Any]
 Option = tuple[str, list[Settings]]  # a name, and its levels from the mildest to the strongest
 
-MICROBATCHES, SHARDING, OFFLOAD, RANKS = "microbatches", "sharding", "offload", "ranks"
+# The options that the search treats apart.
+MICROBATCHES, SHARDING, TP, OFFLOAD, RANKS = "microbatches", "sharding", "tp", "offload", "ranks"
 _RANK_FACTORS = (2, 4, 8, 16, 32, 64)
-_LOSS_CHUNKS = (8, 32)
+LOSS_CHUNKS = 16
 _MICROBATCH_SIZE = "microbatch_size"  # not a key: their number also depends on a rank's batch
-_DATA, _TP = "parallelism.data", "parallelism.tp"
+_DATA_KEY, _TP_KEY = "parallelism.data", "parallelism.tp"
 _PLAIN_PRESETS = ("single", "ddp", "zero1")  # those that set nothing but the strategy
 
 
@@ -58,15 +59,14 @@ class ModelOptions:
             yield "sequence", [{"parallelism.sequence_parallel": True}]
         if not self._keeps_microbatch_size:
             yield MICROBATCHES, [{_MICROBATCH_SIZE: x} for x in smaller(job.microbatch_size)]
-        if traits.reads_tokens:
-            counts = [count for count in _LOSS_CHUNKS if count > train.loss_chunks]
-            yield "loss", [{"train.loss_chunks": count} for count in counts]
+        if traits.reads_tokens and train.loss_chunks < LOSS_CHUNKS:
+            yield "loss", [{"train.loss_chunks": LOSS_CHUNKS}]
         yield SHARDING, self._sharding()
         if traits.blocks:
             yield "checkpointing", checkpointing_levels(parallelism.checkpointing)
         if job.device != "cpu":
-            yield "tp", [self._with_tp(n) for n in (2, 4, 8) if n > job.dims.tp]
-            yield OFFLOAD, [{_DATA: "fsdp", "parallelism.offload": True}]
+            yield TP, [self._with_tp(n) for n in (2, 4, 8) if n > job.dims.tp]
+            yield OFFLOAD, [{_DATA_KEY: "fsdp", "parallelism.offload": True}]
         yield RANKS, more_ranks(job)
 
     def changed(self, settings: Settings) -> Changed:
@@ -86,20 +86,20 @@ class ModelOptions:
         parallelism = self._job.parallelism
         if not parallelism.shards_parameters:
             names = ["fsdp"] if parallelism.data == "zero1" else ["zero1", "fsdp"]
-            return [{_DATA: name} for name in names]
+            return [{_DATA_KEY: name} for name in names]
         frees_blocks = {"parallelism.wrap": "blocks", "parallelism.reshard_after_forward": True}
         replicas = smaller(self._job.dims.replicate)
         return [frees_blocks, *(frees_blocks | {"parallelism.replicate": n} for n in replicas)]
 
     def _with_tp(self, ranks: int) -> Settings:
         if self._traits.reads_tokens:
-            return {_TP: ranks, "parallelism.sequence_parallel": True}
-        return {_TP: ranks}
+            return {_TP_KEY: ranks, "parallelism.sequence_parallel": True}
+        return {_TP_KEY: ranks}
 
     def _mesh_and_batch(self, changes: Settings, size: int) -> dict[str, Any]:
         """Divides the same global batch. Ranks that it has no samples for go to tp."""
         job, dims = self._job, self._job.dims
-        ranks, tp = changes.get("world_size", job.processes), changes.get(_TP, dims.tp)
+        ranks, tp = changes.get("world_size", job.processes), changes.get(_TP_KEY, dims.tp)
         replicas, rest = divmod(ranks, tp * dims.pp * dims.cp)
         if rest:
             raise Conflict("The ranks do not divide among the axes.")
@@ -123,9 +123,9 @@ class ModelOptions:
         if tp != dims.tp:
             found |= self._with_tp(tp)
         if replicas * dims.cp == 1 and "parallelism.offload" not in changes:
-            found[_DATA] = job.parallelism.data  # there is nothing to shard over
-        elif changes.get(_DATA, job.parallelism.data) == "none":
-            found[_DATA] = "ddp"
+            found[_DATA_KEY] = job.parallelism.data  # there is nothing to shard over
+        elif changes.get(_DATA_KEY, job.parallelism.data) == "none":
+            found[_DATA_KEY] = "ddp"
         return found
 
     @property
@@ -138,7 +138,9 @@ class ModelOptions:
         usual, unused = flatten(before), unused_settings(job)
         typed = {k: x for k, x in changes.items() if x != usual.get(k) and k not in unused}
         typed.pop("train.global_batch_size", None)
-        if job.dims.sizes != before.dims.sizes or (_DATA in typed and usual[_DATA] == "none"):
+        if job.dims.sizes != before.dims.sizes or (
+            _DATA_KEY in typed and usual[_DATA_KEY] == "none"
+        ):
             typed["world_size"] = job.processes
             for axis in ("tp", "pp", "cp", "ep"):
                 if preset == axis or given.get(f"parallelism.{axis}") == "auto":
@@ -147,8 +149,8 @@ class ModelOptions:
             typed["train.microbatches"] = job.microbatches
         if typed.get("parallelism.checkpointing") == 1:
             typed["parallelism.checkpointing"] = "all"
-        if _DATA in typed and preset in _PLAIN_PRESETS and _DATA not in given:
-            typed["parallelism"] = typed.pop(_DATA)
+        if _DATA_KEY in typed and preset in _PLAIN_PRESETS and _DATA_KEY not in given:
+            typed["parallelism"] = typed.pop(_DATA_KEY)
         order = sorted(typed, key=lambda key: (key != "world_size", key != "parallelism", key))
         return [f"{key}={spell(typed[key])}" for key in order]
 

@@ -17,6 +17,7 @@ from expbench.prediction.memory_options import (
     OFFLOAD,
     RANKS,
     SHARDING,
+    TP,
     Changed,
     ModelOptions,
 )
@@ -28,7 +29,7 @@ from expbench.sweep.fixes import MAX_JOBS, NOT_SEARCHED, Fixes, Shortage
 Levels = Mapping[str, int]  # of each option that is on, from 1
 
 _MAX_FIXES = 4
-_MAX_SEARCHES = 5  # without more ranks
+_MAX_SEARCHES = 4  # without more ranks
 _SLOW = 1.05  # above this time ratio, fewer microbatches are tried with the other options
 _ALTERNATIVES_SHARE = 1 / 6  # of the time, after which a job that has a fix gets no more
 _SAME_MEMORY = 1.02
@@ -123,7 +124,8 @@ class _Search:
             if not self._fits(trial := self._turned_up(highest)):
                 continue
             found.append(trial := self._turned_down(trial, self._limit.safe_bytes))
-            queue += [{**highest, name: 0} for name in trial.levels]
+            highest = {**highest, TP: trial.levels.get(TP, 0)}  # it is slow to record
+            queue += [{**highest, name: 0} for name in reversed(list(trial.levels))]
             if trial.levels.get(MICROBATCHES, 0) > 1 and self.remedy(trial).time_ratio > _SLOW:
                 queue.insert(0, {**highest, MICROBATCHES: trial.levels[MICROBATCHES] - 1})
         return found

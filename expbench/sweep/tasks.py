@@ -1,7 +1,7 @@
 """The checks of a job that depend on its task."""
 
 from collections.abc import Collection
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 
 from expbench.config import effects
 from expbench.config.errors import Conflict
@@ -44,10 +44,9 @@ def unused_settings(job: Job) -> dict[str, str]:
 
 
 def _keys_of_other_tasks(job: Job) -> Unused:
+    settings = flatten(job)
     for section in fields(job):
         owners = [name for name, task in all_tasks().items() if section.name in task.settings]
         if owners and job.task not in owners:
-            value = getattr(job, section.name)
-            names = [f".{each.name}" for each in fields(value)] if is_dataclass(value) else [""]
-            keys = " ".join(section.name + name for name in names)
+            keys = " ".join(key for key in settings if key.partition(".")[0] == section.name)
             yield keys, f"under task={job.task}: it is for task={' or '.join(owners)}"
