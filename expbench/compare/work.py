@@ -45,6 +45,8 @@ def workload_of(result: Result) -> str:
             script.path,
             result.model.parameters or [script.command, script.args, script.flags],
         ]
+    if (lora := job.model.lora).rank:
+        what += [lora.rank, sorted(lora.targets)]
     what += ["synthetic"] if job.data.synthetic and result.phases_ms.data is not None else []
     shapes = result.model.sample_shapes or []
     optimizer = job.train.optimizer if job.train.mode == "full" else None

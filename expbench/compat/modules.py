@@ -1,5 +1,6 @@
 """Private state of tensors, modules, DDP and FSDP1."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,13 @@ def reset_method(module: nn.Module) -> Callable[[], object] | None:
     """The method that initializes a module's own parameters. MultiheadAttention's is private."""
     methods = (getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters"))
     return next(filter(callable, methods), None)
+
+
+def copy_with_child(module: nn.Module, name: str, child: nn.Module) -> nn.Module:
+    """A shallow copy with one child replaced. It shares the other children and its parameters."""
+    copied = copy.copy(module)
+    copied._modules = module._modules | {name: child}
+    return copied
 
 
 def ddp_bucket_bytes(model: DistributedDataParallel) -> list[int]:

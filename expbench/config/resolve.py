@@ -49,7 +49,9 @@ def complete(job: Job) -> Resolved:
     has_own_gpus = job.device != "cpu" and not job.shares_gpus
     if job.task == "collectives" and has_own_gpus and job.collectives.sizes_mb == _SIZES_MB:
         job = updated(job, {"collectives.sizes_mb": [*_SIZES_MB, *_SIZES_TO_FILL_NVLINK_MB]})
-    return _without_unusable_cuda_graphs(with_batch(job)) if job.has_workload else (job, [])
+    if not job.has_workload:
+        return job, []
+    return _without_unusable_cuda_graphs(_with_master_shards(with_batch(job)))
 
 
 def with_device(job: Job, hardware: Hardware) -> Job:
@@ -92,6 +94,18 @@ def threads_for(job: Job, ranks: int, hardware: Hardware) -> int:
 def oversubscription(ranks: int, threads: int, cpus: int, ranks_key: str) -> Iterator[JobWarning]:
     if ranks * threads > cpus:
         yield warnings.oversubscribed(ranks, threads, cpus, ranks_key)
+
+
+def _with_master_shards(job: Job) -> Job:
+    """Under FSDP, the master weights are fp32 shards that are gathered in 16 bits."""
+    options, train = job.parallelism, job.train
+    if not (train.master_weights and train.weights_dtype and options.shards_parameters):
+        return job
+    dtypes = {
+        "parallelism.param_dtype": options.param_dtype or train.weights_dtype,
+        "parallelism.reduce_dtype": options.reduce_dtype or "fp32",
+    }
+    return updated(job, dtypes)
 
 
 def _without_unusable_cuda_graphs(job: Job) -> Resolved:

@@ -43,6 +43,11 @@ class Strategy:
         return self.gathers_in_hooks or self.gathers_in_graph
 
 
+def _own_buckets(job: "Job") -> str:
+    """What rules out torch's DDP."""
+    return "tp, pp or ep" if job.dims.splits_weights else "train.master_weights"
+
+
 def _ddp_unused(job: "Job") -> Unused:
     options, hooks = job.parallelism, "parallelism.comm_hook parallelism.powersgd_rank"
     if job.train.mode == "forward":
@@ -52,7 +57,8 @@ def _ddp_unused(job: "Job") -> Unused:
             yield "parallelism.bucket_cap_mb", NO_GRADIENTS
     if not job.wraps_in_ddp:
         keys = "parallelism.bucket_views parallelism.static_graph compiler.optimize_ddp"
-        reason = "beside tp, pp or ep, where expbench fills the buckets in place of torch's DDP"
+        beside = _own_buckets(job)
+        reason = f"beside {beside}, where expbench fills the buckets in place of torch's DDP"
         yield f"{keys} parallelism.find_unused_parameters", reason
         if job.train.mode == "forward":
             yield "parallelism.bucket_cap_mb", NO_GRADIENTS
@@ -68,7 +74,8 @@ def _ddp_conflicts(job: "Job") -> Iterator[str]:
     options, has_backward = job.parallelism, job.train.mode != "forward"
     if not job.wraps_in_ddp:
         if options.comm_hook == "powersgd":
-            yield "parallelism.comm_hook=powersgd does not combine with tp, pp or ep: use bf16."
+            beside = _own_buckets(job)
+            yield f"parallelism.comm_hook=powersgd does not combine with {beside}: use bf16."
         return
     first_compressed = POWERSGD_PLAIN_STEPS + 1
     if has_backward and options.comm_hook == "powersgd" and job.train.warmup < first_compressed:

@@ -13,6 +13,6 @@ def parameters_of(optimizers: Iterable[Optimizer]) -> list[nn.Parameter]:
 
 
 def optimizer_state(optimizers: Iterable[Optimizer]) -> list[Any]:
-    """A ZeRO optimizer, torch's or ours, keeps this rank's state in its `optim`."""
-    local = (vars(optimizer).get("optim", optimizer) for optimizer in optimizers)
-    return [state for optimizer in local for state in getattr(optimizer, "state", {}).values()]
+    """A wrapper, such as a ZeRO optimizer, keeps some or all of this rank's state in `optim`."""
+    both = (each for outer in optimizers for each in (outer, vars(outer).get("optim")))
+    return [state for optimizer in both for state in getattr(optimizer, "state", {}).values()]

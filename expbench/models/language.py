@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+IGNORE_INDEX = -100  # a label that cross_entropy leaves out
+
 
 def next_token_batch(
     size: int, generator: torch.Generator, vocab_size: int, length: int

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -89,11 +90,14 @@ class Llama(nn.Module):
             self.head.weight = self.embedding.weight
 
     def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> Tensor:
+        return self.head(self.hidden_states(tokens, position_ids))
+
+    def hidden_states(self, tokens: Tensor, position_ids: Tensor | None) -> Any:
         cos, sin = rotary_angles(tokens.shape[1], self.head_width, tokens.device, position_ids)
         hidden = self.embedding(tokens)
         for layer in self.layers:
             hidden = layer(hidden, cos, sin)
-        return self.head(self.norm(hidden))
+        return self.norm(hidden)
 
 
 class Block(nn.Module):

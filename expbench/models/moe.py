@@ -79,12 +79,16 @@ class MoeLlama(Llama):
 
     def forward(self, tokens: Tensor, position_ids: Tensor | None = None) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         """Returns the logits, and the layers' mean balancing loss."""
+        hidden, imbalance = self.hidden_states(tokens, position_ids)
+        return self.head(hidden), imbalance
+
+    def hidden_states(self, tokens: Tensor, position_ids: Tensor | None) -> tuple[Tensor, Tensor]:
         cos, sin = rotary_angles(tokens.shape[1], self.head_width, tokens.device, position_ids)
         hidden, total = self.embedding(tokens), cos.new_zeros(())
         for layer in self.layers:
             hidden, imbalance = layer(hidden, cos, sin)
             total = total + imbalance
-        return self.head(self.norm(hidden)), total / len(self.layers)
+        return self.norm(hidden), total / len(self.layers)
 
 
 class MoeBlock(Block):

@@ -18,6 +18,8 @@ def _model(job: Job) -> Unused:
         yield "model.factory", f"on model={model.name}: use model=custom"
     if model.library not in ("hf", "timm"):
         yield "model.pretrained", f"on model={model.name}: it is for hf and timm"
+    if not model.lora.rank:
+        yield keys_of("model.lora", "targets alpha dropout"), "without model.lora.rank"
     if model.library != "torchbench":
         yield "model.checkout", f"on model={model.name}: it is for torchbench"
     if model.is_custom:

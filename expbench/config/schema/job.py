@@ -117,8 +117,13 @@ class Job:
 
     @property
     def wraps_in_ddp(self) -> bool:
-        """torch's DistributedDataParallel needs ranks that hold the whole model."""
-        return self.parallelism.uses_ddp and not self.dims.splits_weights
+        """torch's DDP needs ranks that hold the whole model, and gradients in its dtype."""
+        return self.parallelism.uses_ddp and not (self.dims.splits_weights or self.has_master_copy)
+
+    @property
+    def has_master_copy(self) -> bool:
+        """Whether the optimizer updates a copy of the weights. FSDP's shards need no copy."""
+        return self.train.master_weights and not self.parallelism.shards_parameters
 
     @property
     def emulates_float8(self) -> bool:

@@ -6,6 +6,9 @@ from typing import Annotated, Any
 from expbench.config.limits import Count, Lines, OneOf, OptionalCount, Positive, Real
 
 CUSTOM_BUILDER = "expbench.models.custom:build"
+# Builders, by their module in expbench.models.
+_TRANSFORMERS = ("hf_named", "bert", "clip", "gpt2", "resnet", "t5")
+_CAUSAL = ("llama", "moe", "gpt2")
 
 
 # Shape and Size are not frozen: OmegaConf could then not fill them in inside a dict.
@@ -87,6 +90,17 @@ class Model:
         return self.is_built_in and self.builder.startswith("expbench.")
 
     @property
+    def is_from_transformers(self) -> bool:
+        return self._builder_module in _TRANSFORMERS
+
+    @property
+    def has_chunkable_loss(self) -> bool | None:
+        """Whether `train.loss_chunks` applies. None if that is not known until it is built."""
+        if self.is_custom or self.library == "hf":
+            return None
+        return self._builder_module in _CAUSAL
+
+    @property
     def label(self) -> str:
         if self.name == "custom" and self.factory:
             return self.factory.rpartition("/")[2]
@@ -95,3 +109,9 @@ class Model:
     @property
     def preset(self) -> Size:
         return self.sizes.get(self.size, Size())
+
+    @property
+    def _builder_module(self) -> str | None:
+        """None for a builder of the user's own."""
+        package, _, name = self.builder.partition(":")[0].rpartition(".")
+        return name if package == "expbench.models" else None

@@ -86,6 +86,11 @@ class Train:
     or five seconds for a script."""
 
     @property
+    def weights_dtype(self) -> str | None:
+        """`bf16` or `fp16`, if the precision casts the weights."""
+        return self.precision.removeprefix("pure_") if self.precision.startswith("pure_") else None
+
+    @property
     def convolutions_use_tf32(self) -> bool:
         return self.tf32 if self.cudnn_tf32 is None else self.cudnn_tf32
 

@@ -15,7 +15,7 @@ from expbench.models.workload import Workload
 from expbench.prediction.events import Parameter, Update
 from expbench.prediction.recording.tracer import Tracer
 from expbench.train.engine.optimizer import build_optimizers, rebind
-from expbench.train.parallel.dtypes import mixed_dtypes
+from expbench.train.parallel.dtypes import at_least_fp32, mixed_dtypes
 from expbench.train.parallel.parameters import aliases, local_part, set_parameter
 from expbench.train.parallel.pipeline.trace import compute_type
 
@@ -76,11 +76,14 @@ class FakeWeights:
         trained = [each for each in model.parameters() if each.requires_grad]
         for optimizer in optimizers:
             vars(optimizer).pop("step", None)  # a factory may return the same one again
-            for group in optimizer.param_groups:  # torch's default on a GPU
+            inner = vars(optimizer).get("optim", optimizer)
+            for group in inner.param_groups:  # torch's default on a GPU
                 if uses_foreach and group.get("foreach", False) is None and not group.get("fused"):
                     group["foreach"] = True
         for parameter in trained:
-            parameter.grad = self._fake(parameter, parameter.dtype)
+            if self._job.has_master_copy:
+                parameter.grad_dtype = at_least_fp32(parameter.dtype)
+            parameter.grad = self._fake(parameter, parameter.grad_dtype or parameter.dtype)
         with self._tracer:
             for phase in (None, "update"):
                 log.begin(phase)
@@ -93,7 +96,7 @@ class FakeWeights:
     def _optimizers(self) -> list[torch.optim.Optimizer]:
         model = self._workload.module
         trained = [each for each in model.parameters() if each.requires_grad]
-        optimizers = build_optimizers(self._workload, trained, self._job.train)
+        optimizers = build_optimizers(self._workload, trained, self._job)
         names = {id(each): name for name, each in self._replaced}
         for optimizer in optimizers:
             rebind(optimizer, names, list(model.named_parameters()))

@@ -18,8 +18,10 @@ from expbench.config.schema import Job
 from expbench.config.warnings import JobWarning, unused_setting
 from expbench.models.batches import Batch, replica_seed, split_batch
 from expbench.models.blocks import block_names
+from expbench.models.chunked_loss import with_chunked_loss
 from expbench.models.finding_experts import expert_modules
 from expbench.models.loading import LoadedBatches, first_batch
+from expbench.models.lora import with_lora
 from expbench.models.nested import shapes_of, tensors_in
 from expbench.models.sources import BatchSource, FixedBatch, ToDevice
 from expbench.models.workload import Workload, WorkloadError, call
@@ -44,6 +46,7 @@ def build_workload(job: Job) -> Workload:
     precision.set_tf32(job)
     with _keeping_settings(job) as undone:
         workload: Workload = load_reference(job.model.builder)(with_numbers(job))
+        workload = with_fine_tuning(workload, job)
         if any(map(is_lazy, workload.module.parameters())):
             _initialize_lazy_modules(workload, job)
     workload.caveats += undone
@@ -52,9 +55,17 @@ def build_workload(job: Job) -> Workload:
     if not any(parameter.requires_grad for parameter in workload.module.parameters()):
         raise WorkloadError("The model has no parameter that requires a gradient: nothing trains.")
     if dtype := precision.storage_dtype(job):
-        precision.cast_floats(workload.module, dtype)
+        precision.cast_floats(workload.module, dtype, precision.has_fp32_adapters(job))
         if isinstance(workload.loss, nn.Module):
             precision.cast_floats(workload.loss, dtype)
+    return workload
+
+
+def with_fine_tuning(workload: Workload, job: Job) -> Workload:
+    if job.model.lora.rank:
+        workload = with_lora(workload, job)
+    if job.train.loss_chunks > 1:
+        workload = with_chunked_loss(workload, job)
     return workload
 
 
@@ -85,10 +96,12 @@ def build_step(
     parameters = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
     seed_all(replica_seed(job, mesh.batch_index))  # dropout differs wherever the data does
 
-    optimizers = build_optimizers(workload, parameters, job.train)
+    optimizers = build_optimizers(workload, parameters, job, strategy.optimizer_shards())
     if workload.optimizer or workload.optimizers:
         for optimizer in optimizers:
             rebind(optimizer, names | _parameter_names(workload), list(model.named_parameters()))
+    if not job.has_master_copy:
+        optimizers = list(map(strategy.wrap_optimizer, optimizers))
     inputs = tensors_in([b.inputs for b in batches.peek()]) if job.train.allreduce_input else []
     step = (OwnStep if workload.step else TrainStep)(
         job=job,
@@ -97,7 +110,7 @@ def build_step(
         parameters=parameters,
         batches=batches,
         compilation=compilation,
-        optimizers=list(map(strategy.wrap_optimizer, optimizers)),
+        optimizers=optimizers,
         scaler=scaler,
         input_copy=torch.cat([tensor.detach().flatten() for tensor in inputs]) if inputs else None,
         plan=strategy.plan,

@@ -1,35 +1,42 @@
 """The optimizers that a job or its workload asks for."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from expbench.config.schema import Train
+from expbench.config.schema import Job, Train
 from expbench.models.workload import Workload, WorkloadError
+from expbench.train.parallel.buckets import GroupOf
+from expbench.train.parallel.master_weights import MasterWeights
 
 # Adam's usual 1e-8 is zero in fp16, and so is the square of a gradient under about 2e-4.
 FP16_ADAM_EPS = 1e-4
 
 
 def build_optimizers(
-    workload: Workload, parameters: list[nn.Parameter], train: Train
+    workload: Workload, parameters: list[nn.Parameter], job: Job, shards: GroupOf | None = None
 ) -> list[Optimizer]:
+    """`shards` gives the ranks that share out a parameter's master copy."""
+    train = job.train
     if train.mode != "full" or train.optimizer == "none":
         return []
     if workload.optimizers:
         return _checked(workload.optimizers(workload.module))
     if workload.optimizer:
         return _checked(workload.optimizer(parameters))
+    if job.has_master_copy:
+        return [MasterWeights(parameters, partial(_named_optimizer, train=train), shards)]
     if train.optimizer == "sgd":
-        return [torch.optim.SGD(parameters, lr=train.lr)]
+        return [_named_optimizer(parameters, train)]
 
     tables = set(sparse_parameters(workload.module).values())
     dense = [parameter for parameter in parameters if parameter not in tables]
     sparse = [parameter for parameter in parameters if parameter in tables]
-    optimizers = [_adam(dense, train)] if dense else []
+    optimizers = [_named_optimizer(dense, train)] if dense else []
     return [*optimizers, torch.optim.SparseAdam(sparse, lr=train.lr)] if sparse else optimizers
 
 
@@ -65,7 +72,9 @@ def rebind(
         group.pop("param_names", None)
 
 
-def _adam(parameters: list[nn.Parameter], train: Train) -> Optimizer:
+def _named_optimizer(parameters: list[nn.Parameter], train: Train) -> Optimizer:
+    if train.optimizer == "sgd":
+        return torch.optim.SGD(parameters, lr=train.lr)
     adam = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.Adam
     has_fp16 = any(parameter.dtype == torch.float16 for parameter in parameters)
     can_fuse = all(parameter.is_floating_point() for parameter in parameters)

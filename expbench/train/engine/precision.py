@@ -25,14 +25,19 @@ ATTENTION_BACKENDS = {
 
 def storage_dtype(job: Job) -> torch.dtype | None:
     """The dtype that pure_bf16 or pure_fp16 casts the model and its inputs to."""
-    precision = job.train.precision
-    return DTYPES[precision.removeprefix("pure_")] if precision.startswith("pure_") else None
+    has_fp32_shards = job.train.master_weights and job.parallelism.shards_parameters
+    return None if has_fp32_shards else DTYPES.get(job.train.weights_dtype or "")
 
 
-def cast_floats(model: nn.Module, dtype: torch.dtype) -> None:
+def has_fp32_adapters(job: Job) -> bool:
+    """peft keeps them in fp32 beside 16-bit weights. FSDP1 needs one dtype in each unit."""
+    return bool(job.model.lora.rank) and job.parallelism.data != "fsdp1"
+
+
+def cast_floats(model: nn.Module, dtype: torch.dtype, only_frozen: bool = False) -> None:
     """`Module.to(dtype)` would also cast complex buffers, such as rotary tables, to real ones."""
     for tensor in (*model.parameters(), *model.buffers()):
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and not (only_frozen and tensor.requires_grad):
             tensor.data = tensor.data.to(dtype)
 
 
@@ -57,12 +62,13 @@ def compute_dtype(job: Job, model: nn.Module) -> str:
 
 
 def gradient_scaler(job: Job, model: nn.Module, device: torch.device) -> torch.amp.GradScaler:
-    """A scaler, enabled for fp16 compute with fp32 weights. It cannot unscale fp16 gradients."""
+    """A scaler, enabled for fp16 compute with fp32 gradients. It cannot unscale fp16 ones."""
+    trained = {parameter.dtype for parameter in model.parameters() if parameter.requires_grad}
     enabled = (
         job.train.mode == "full"
         and job.train.optimizer != "none"
         and compute_dtype(job, model) == "fp16"
-        and all(parameter.dtype != torch.float16 for parameter in model.parameters())
+        and (job.has_master_copy or torch.float16 not in trained)
     )
     is_sharded_or_split = job.parallelism.shards_parameters or job.dims.splits_weights
     scaler = (DistributedGradScaler if is_sharded_or_split else torch.amp.GradScaler)(

@@ -14,12 +14,19 @@ from expbench.train.engine.optimizer import sparse_parameters
 def workload_conflicts(workload: Workload, job: Job) -> Iterator[str]:
     if workload.step:
         yield from own_step_conflicts(job)
+    if job.has_master_copy and (workload.optimizer or workload.optimizers or workload.step):
+        yield (
+            "train.master_weights makes the optimizer and the step, and this workload has its "
+            "own: use train.precision=bf16, which also updates fp32 weights."
+        )
     if tables := sparse_parameters(workload.module):
         has = f"{next(iter(tables)) or 'The model'} has sparse gradients"
         dense = "build it with sparse=False"
         if job.parallelism.data not in ("none", "ddp") or job.dims.model * job.dims.ep > 1:
             name = job.parallelism.name
             yield f"{has}, which parallelism={name} cannot shard: use parallelism=ddp, or {dense}."
+        if job.has_master_copy:
+            yield f"{has}, which train.master_weights cannot take: unset it, or {dense}."
         if job.dims.batch > 1 and not job.uses_gloo:
             yield f"{has}, which only gloo can all-reduce: use parallelism=single, or {dense}."
         if job.train.clip_norm or (

@@ -43,7 +43,10 @@ _IMPLEMENTATIONS: dict[str, type[DataParallel]] = {
 
 
 def data_parallel_strategy(job: Job, mesh: Mesh) -> DataParallel:
-    return _IMPLEMENTATIONS[job.parallelism.data](with_unused_keys_reset(job), mesh, plan_of(job))
+    name = job.parallelism.data
+    if name == "none" and job.has_master_copy:  # DDP's buckets hold the fp32 gradients
+        name = "ddp"
+    return _IMPLEMENTATIONS[name](with_unused_keys_reset(job), mesh, plan_of(job))
 
 
 @dataclass(frozen=True)

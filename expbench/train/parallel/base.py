@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from expbench.config.schema import Job
+from expbench.train.parallel.buckets import GroupOf
 from expbench.train.parallel.mesh import Mesh
 from expbench.train.parallel.model import ParallelModel
 from expbench.train.parallel.parameters import split_groups_by_mesh
@@ -45,6 +46,10 @@ class DataParallel:
     def gathering_modules(self, model: nn.Module) -> list[nn.Module]:
         """The modules whose forward runs a collective, so that every rank must call them."""
         return []
+
+    def optimizer_shards(self) -> GroupOf | None:
+        """The ranks among which each parameter's optimizer state is divided, if it is."""
+        return None
 
     def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
         split_groups_by_mesh(optimizer)

@@ -1,7 +1,8 @@
-"""Bucketed gradient averaging for ranks that hold only a part of the model.
+"""Bucketed gradient averaging for ranks that hold only a part of the model, or master weights.
 
-torch's DistributedDataParallel takes no DTensors and has one process group, and most pipeline
-schedules break it. As there, and in Megatron-LM, a bucket's all-reduce overlaps backward.
+torch's DistributedDataParallel takes no DTensors, has one process group and keeps gradients in the
+weights' dtype, and most pipeline schedules break it. As there, and in Megatron-LM, a bucket's
+all-reduce overlaps backward.
 """
 
 from collections import Counter
@@ -10,24 +11,31 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
 from expbench.models.workload import WorkloadError
+from expbench.train.parallel.dtypes import at_least_fp32
 from expbench.train.parallel.gradients import sum_partial_gradients
-from expbench.train.parallel.parameters import local_part
+from expbench.train.parallel.parameters import local_part, shaped_like
 
 GroupOf = Callable[[nn.Parameter], dist.ProcessGroup]  # the ranks that hold the same values
 
 
 class _Bucket:
-    def __init__(self, parameters: list[nn.Parameter], group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, parameters: list[nn.Parameter], group: dist.ProcessGroup, dtype: torch.dtype
+    ) -> None:
         self.parameters, self.group = parameters, group
         parts = list(map(local_part, parameters))
-        self.flat = parts[0].new_zeros(sum(map(torch.numel, parts)))
+        self.flat = parts[0].new_zeros(sum(map(torch.numel, parts)), dtype=dtype)
         views = self.flat.split(list(map(torch.numel, parts)))
-        self._gradients = {p: _like(p, view) for p, view in zip(parameters, views, strict=True)}
+        self._gradients = {
+            p: shaped_like(p, view) for p, view in zip(parameters, views, strict=True)
+        }
         self._unused: list[nn.Parameter] = []
+        for parameter in parameters:
+            if parameter.dtype != dtype:
+                parameter.grad_dtype = None  # autograd then adds a 16-bit gradient to a wider one
 
     def take(self, parameter: nn.Parameter) -> None:
         """Moves a gradient into the bucket, where later microbatches then accumulate."""
@@ -36,7 +44,9 @@ class _Bucket:
             local_part(own).zero_()
             self._unused.append(parameter)
         elif getattr(found, "placements", None) != getattr(own, "placements", None):
-            return  # a partial sum, which is reduced over tp once the last one has been added
+            # A partial sum, which is reduced over tp once the last one has been added.
+            parameter.grad = found.to(own.dtype)
+            return
         elif found is not own:
             local_part(own).copy_(local_part(found))
         parameter.grad = own
@@ -45,14 +55,16 @@ class _Bucket:
         sum_partial_gradients(self.parameters)
         for parameter in self.parameters:
             self.take(parameter)
-        self._sent = self.flat.div_(self.group.size()).to(dtype)
-        self._work = dist.all_reduce(self._sent, group=self.group, async_op=True)
+        if self.group.size() > 1:
+            self._sent = self.flat.div_(self.group.size()).to(dtype)
+            self._work = dist.all_reduce(self._sent, group=self.group, async_op=True)
 
     def finish(self) -> None:
-        self._work.wait()
-        if self._sent is not self.flat:
-            self.flat.copy_(self._sent)
-        del self._sent, self._work
+        if self.group.size() > 1:
+            self._work.wait()
+            if self._sent is not self.flat:
+                self.flat.copy_(self._sent)
+            del self._sent, self._work
         for parameter in self._unused:  # the optimizer must skip what no rank used
             if not local_part(self._gradients[parameter]).any():
                 parameter.grad = None
@@ -67,11 +79,15 @@ class GradientBuckets:
         microbatches: int,
         cap_bytes: float,
         dtype: torch.dtype | None,
+        in_fp32: bool = False,
     ) -> None:
-        """`parts` are the model, or this rank's stages. `dtype` compresses what is sent."""
+        """`parts` are the model, or this rank's stages. `dtype` compresses what is sent.
+
+        With `in_fp32`, all gradients add up in fp32, even those that no other rank shares.
+        """
         uses = Counter(p for part in parts for p in part.parameters() if p.requires_grad)
-        shared = [p for p in reversed(uses) if group_of(p).size() > 1]
-        self._buckets = list(_fill(shared, group_of, cap_bytes))
+        shared = [p for p in reversed(uses) if in_fp32 or group_of(p).size() > 1]
+        self._buckets = list(_fill(shared, group_of, cap_bytes, in_fp32))
         self._dtype = dtype
         # A parameter gets a gradient from each microbatch, in each stage that uses it.
         self._gradients_per_step = {p: uses[p] * microbatches for p in shared}
@@ -117,24 +133,19 @@ class GradientBuckets:
             self._buckets_started += 1
 
 
-def _fill(parameters: list[nn.Parameter], group_of: GroupOf, cap: float) -> Iterator[_Bucket]:
+def _fill(
+    parameters: list[nn.Parameter], group_of: GroupOf, cap: float, in_fp32: bool
+) -> Iterator[_Bucket]:
     """As in DDP, a bucket is closed by the parameter that takes it to the cap."""
     filling: dict[tuple[dist.ProcessGroup, torch.dtype], list[nn.Parameter]] = {}
     sizes = Counter[object]()
     for parameter in parameters:
-        kind = group_of(parameter), parameter.dtype
+        dtype = at_least_fp32(parameter.dtype) if in_fp32 else parameter.dtype
+        kind = group_of(parameter), dtype
         filling.setdefault(kind, []).append(parameter)
-        sizes[kind] += local_part(parameter).nbytes
+        sizes[kind] += local_part(parameter).numel() * dtype.itemsize
         if sizes[kind] >= cap:
-            yield _Bucket(filling.pop(kind), kind[0])
+            yield _Bucket(filling.pop(kind), *kind)
             del sizes[kind]
-    for (group, _), rest in filling.items():
-        yield _Bucket(rest, group)
-
-
-def _like(parameter: Tensor, values: Tensor) -> Tensor:
-    values = values.view(local_part(parameter).shape)
-    if not isinstance(parameter, DTensor):
-        return values
-    layout = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(values, *layout, shape=parameter.shape, stride=parameter.stride())
+    for kind, rest in filling.items():
+        yield _Bucket(rest, *kind)

@@ -16,7 +16,7 @@ from expbench.compat.modules import ddp_bucket_bytes
 from expbench.config.errors import Conflict
 from expbench.config.strategies import POWERSGD_PLAIN_STEPS
 from expbench.train.parallel.base import DataParallel
-from expbench.train.parallel.buckets import GradientBuckets
+from expbench.train.parallel.buckets import GradientBuckets, GroupOf
 from expbench.train.parallel.comm_hooks import bf16_hook, powersgd_hook
 from expbench.train.parallel.dtypes import DTYPES
 from expbench.train.parallel.model import ParallelModel
@@ -66,7 +66,9 @@ class Ddp(DataParallel):
             return super().wrap_stages(stages, parts)
         cap_bytes = (options.bucket_cap_mb or TORCHS_BUCKET_MB) * 2**20
         dtype = DTYPES.get(options.comm_hook)
-        buckets = GradientBuckets(parts, self._group_of, job.microbatches, cap_bytes, dtype)
+        buckets = GradientBuckets(
+            parts, self._group_of, job.microbatches, cap_bytes, dtype, in_fp32=job.has_master_copy
+        )
         return ParallelModel(
             stages, parts, bucket_bytes=buckets.sizes, finish_backward=buckets.finish
         )
@@ -93,6 +95,9 @@ class Ddp(DataParallel):
 
 
 class Zero1(Ddp):
+    def optimizer_shards(self) -> GroupOf:
+        return self._group_of
+
     def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
         if self.job.wraps_in_ddp:
             return shard_optimizer_state(optimizer, self.mesh.shard.get_group())

@@ -25,6 +25,15 @@ def full_tensor(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def shaped_like(parameter: Tensor, values: Tensor) -> Tensor:
+    """`values` stand for this rank's part of the parameter, which may be a DTensor."""
+    values = values.view(local_part(parameter).shape)
+    if not isinstance(parameter, DTensor):
+        return values
+    layout = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(values, *layout, shape=parameter.shape, stride=parameter.stride())
+
+
 def by_mesh(parameters: Iterable[nn.Parameter]) -> list[list[nn.Parameter]]:
     """Groups parameters by device mesh, because a foreach or fused kernel cannot mix meshes."""
     groups = defaultdict(list)

@@ -44,7 +44,7 @@ class OwnStepComparison:
         trained = [weight for weight in self._weights.values() if weight.requires_grad]
         for weight in filter(Tensor.is_floating_point, self._weights.values()):
             after_each_gradient(weight, partial(average_gradient, None))
-        self._optimizers = build_optimizers(copy, trained, job.train)
+        self._optimizers = build_optimizers(copy, trained, job)
 
         self._updates = deque[dict[str, Tensor]]()  # the job's gradients at each optimizer step
         self._gradient_errors: dict[str, float] = {}

@@ -25,7 +25,13 @@ from expbench.train.parallel.parameters import call_with
 
 # Well above fp32 rounding error, so that it flips any ReLU or routing that rounding could flip.
 _MIN_PERTURBATION = 1e-5
-_EXACT = {"train.precision": "fp32", "train.tf32": False, "train.cudnn_tf32": False}
+_EXACT = {
+    "train.precision": "fp32",
+    "train.tf32": False,
+    "train.cudnn_tf32": False,
+    "train.master_weights": False,
+    "train.loss_chunks": 1,
+}
 
 
 class _State(NamedTuple):
@@ -45,7 +51,10 @@ class _State(NamedTuple):
 
 class Reference:
     def __init__(self, job: Job, device: torch.device) -> None:
-        stored_as = precision.storage_dtype(job)
+        half = precision.storage_dtype(job)
+        stored_as, self._used_as = (None, half) if job.has_master_copy else (half, None)
+        has_fp32_adapters = precision.has_fp32_adapters(job)
+        self._broadcasts_buffers = job.wraps_in_ddp
         self._job = job = updated(job, _EXACT)
         self._device = device
         self._workload = workload = build_workload(job)
@@ -60,9 +69,10 @@ class Reference:
         self.weights = dict(workload.module.named_parameters())
         self._dtypes = {name: weight.dtype for name, weight in self.weights.items()}
         for weight in self.weights.values():  # in the job's dtype a small update may round to zero
-            weight.data = weight.data.to(stored_as)
+            if not (has_fp32_adapters and weight.requires_grad):
+                weight.data = weight.data.to(stored_as)
         trained = [weight for weight in self.weights.values() if weight.requires_grad]
-        self._optimizers = build_optimizers(workload, trained, job.train)
+        self._optimizers = build_optimizers(workload, trained, job)
         self.update_watcher = HalfPrecisionWatcher(self._optimizers)
         self._batches: list[list[Batch]] = []
         self._sparse: set[str] = set()
@@ -73,7 +83,7 @@ class Reference:
         own = [source.next_batch() for source in self._sources]
         self._batches = precision.place(loaded, self._device, None) if loaded else own
         self._states = states = self._next_states
-        if self._job.wraps_in_ddp:  # which broadcasts the first replica's buffers
+        if self._broadcasts_buffers:  # the first replica's, as DDP does
             self._states = [_State(states[0].buffers, state.attributes) for state in states]
 
     def evaluate(
@@ -87,7 +97,7 @@ class Reference:
         seed_all(step)
         job, model = self._job, self._workload.module
         weights = {
-            name: _perturbed(weight.detach().to(self._dtypes[name]), rounding, sign).requires_grad_(
+            name: _perturbed(self._as_used(name), rounding, sign).requires_grad_(
                 weight.requires_grad
             )
             for name, weight in self.weights.items()
@@ -118,6 +128,13 @@ class Reference:
         self._sparse |= {name for name, gradient in gradients.items() if gradient.is_sparse}
         divisor = scale * len(self._batches)
         return fmean(losses), {name: g.to_dense().div_(divisor) for name, g in gradients.items()}
+
+    def _as_used(self, name: str) -> Tensor:
+        """Forward uses master weights only after they have been rounded."""
+        weight = self.weights[name].detach()
+        return weight.to(self._used_as if weight.is_floating_point() else None).to(
+            self._dtypes[name]
+        )
 
     def update(self, gradients: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():

@@ -23,8 +23,10 @@ from expbench.models.workload import Workload
 from expbench.results.records import VerifyRecord
 from expbench.train.engine import precision
 from expbench.train.engine.build import build_step, build_workload, seed_all
+from expbench.train.parallel.dtypes import at_least_fp32
+from expbench.train.parallel.master_weights import MasterWeights
 from expbench.train.parallel.mesh import build_mesh, gather_objects
-from expbench.train.parallel.parameters import aliases, full_tensor, local_part
+from expbench.train.parallel.parameters import aliases, full_tensor, local_part, shaped_like
 from expbench.train.verification.own_step import OwnStepComparison
 from expbench.train.verification.reference import Reference
 from expbench.train.verification.tolerances import Errors, norm, relative_error, share, tolerances
@@ -59,14 +61,12 @@ def verify(job: Job, device: torch.device, heartbeat: Heartbeat) -> VerifyRecord
 class _Comparison:
     def __init__(self, workload: Workload, job: Job, device: torch.device) -> None:
         self._job, self._device, self._mesh = job, device, build_mesh(job.dims, device)
-        self._infos = [
-            _ParameterInfo(
-                names[0],
-                names,
-                torch.empty_like(workload.module.get_parameter(names[0]), device="meta"),
-            )
-            for names in aliases(workload.module)
-        ]
+        self._infos = []
+        for names in aliases(workload.module):
+            meta = torch.empty_like(workload.module.get_parameter(names[0]), device="meta")
+            if job.has_master_copy:
+                meta = meta.to(at_least_fp32(meta.dtype))
+            self._infos.append(_ParameterInfo(names[0], names, meta))
         dtype = precision.compute_dtype(job, workload.module)
         self._tolerances = tolerances(job, dtype, routes=bool(expert_modules(workload.module)))
         self.errors = Errors(self._tolerances)
@@ -108,7 +108,7 @@ class _Comparison:
     def _copy_weights(self) -> dict[str, Tensor]:
         """Gives the reference the job's weights, and returns them on rank 0."""
         copied = {}
-        for info, copies in self._job_tensors(lambda parameter: parameter):
+        for info, copies in self._job_tensors(self._weight):
             weight = self._broadcast_from_owner(info, copies)
             if self._reference:
                 self._reference.weights[info.name].data.copy_(weight)
@@ -172,12 +172,24 @@ class _Comparison:
                 for name, initial in self._initial.items()
             }
         )
-        for info, copies in self._job_tensors(lambda parameter: parameter):
+        for info, copies in self._job_tensors(self._weight):
             reference = self._broadcast(info, weights.get(info.name), 0)
             if copies:
                 error = max(share(norm(copy - reference), scales[info.name]) for copy in copies)
                 errors[info.name] = error
         self.errors.add_weights(number, gather_objects(errors))
+
+    def _weight(self, parameter: nn.Parameter) -> Tensor:
+        """The weight that the optimizer updates."""
+        if not self._job.has_master_copy:
+            return parameter
+        for optimizer in self.step.optimizers:
+            if isinstance(optimizer, MasterWeights) and parameter in optimizer.state:
+                master = optimizer.whole_master(parameter)
+                # If the weight in use is not its rounded master, that shows as an error.
+                stale = local_part(parameter) - master.to(parameter.dtype)
+                return shaped_like(parameter, master + stale)
+        return parameter.to(at_least_fp32(parameter.dtype))
 
     def _job_tensors(
         self, read: Callable[[nn.Parameter], Tensor | None]

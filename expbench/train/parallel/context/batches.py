@@ -13,13 +13,13 @@ from expbench.config.errors import Conflict
 from expbench.config.mesh import round_up
 from expbench.models.batches import Batch
 from expbench.models.counts import Counts
+from expbench.models.language import IGNORE_INDEX
 from expbench.models.nested import map_tensors, tensors_in
 from expbench.models.sources import BatchSource, Loaded
 from expbench.models.workload import Workload, call
 from expbench.train.parallel.parameters import full_tensor
 
 _POSITION_ARGUMENTS = ("position_ids", "positions")
-_IGNORE_INDEX = -100  # cross_entropy's default
 
 
 class _Targets(NamedTuple):
@@ -122,7 +122,7 @@ class SplitSequences(BatchSource):
 
         targets, weight = map_tensors(own, batch.targets), None
         if isinstance(targets, Tensor) and not targets.is_floating_point():
-            ours, everyones = ((x != _IGNORE_INDEX).sum() for x in (targets, batch.targets))
+            ours, everyones = ((x != IGNORE_INDEX).sum() for x in (targets, batch.targets))
             weight = self._ranks * ours / everyones
         return Batch(map_tensors(own, inputs), _Targets(targets, weight))
 
