@@ -138,3 +138,6 @@ class Recording:
     caveats: list[str]
     keeps_gradients: bool = False  # the last step's are freed only just before backward
     syncs_every_microbatch: bool = False  # DDP accumulates without no_sync
+    skips_sync: bool = False  # FSDP accumulates whole gradients, and reduces only the last time
+    never_frees_gradients: bool = False  # zero_grad(set_to_none=False)
+    typical: "Recording | None" = None  # if random numbers choose the work; this is the heaviest

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from expbench.config.schema import Job
 from expbench.prediction.event_costs import Costs
 from expbench.prediction.events import Gradient, Operator, Parameter, Recording, Segment
+from expbench.prediction.flat_shards import FlatSharded
 from expbench.prediction.replicas import Replicated, Unreplicated, ZeroRedundant
 from expbench.prediction.requests import Moment
 from expbench.prediction.shards import Sharded
@@ -32,7 +33,10 @@ class Rank:
         self._offloads = job.parallelism.offloads and not costs.profile.is_cpu
         self._updated = self.strategy.updated_elements()
         self._updated_share = sum(self._updated) / self._update.elements
-        self._syncs_always = recording.syncs_every_microbatch and job.parallelism.uses_ddp
+        if job.parallelism.shards_parameters:
+            self._syncs_always = job.dims.pp == 1 and not recording.skips_sync
+        else:
+            self._syncs_always = recording.syncs_every_microbatch
         self._most_microbatches_held = 0
         self._logged: set[tuple[int, int]] = set()  # stages and microbatches
         # A tied weight's gradient is completed in one stage, and the others have one too.
@@ -51,11 +55,13 @@ class Rank:
                 following = recording.segments[recording.segments.index(stage[-1]) + 1 :][:1]
                 received = sum(segment.received_bytes for segment in (stage[0], *following))
                 memory.allocate("other", [received * job.microbatches])
+        if recording.never_frees_gradients:
+            self.strategy.accumulate_from_start()
         memory.mark(Moment.STATE)
         if not self._offloads:
             memory.allocate("optimizer_state", self._like_updated(self._update.state_bytes))
         memory.mark(Moment.STEP)
-        if recording.keeps_gradients:
+        if recording.keeps_gradients and not recording.never_frees_gradients:
             self.strategy.allocate_old_gradients(_OLD_GRADIENTS)
 
     def _like_updated(self, size: float) -> list[float]:
@@ -106,16 +112,12 @@ class Rank:
             memory.allocate("activations", [size], (_UNPLAYED, stage))
 
     def _is_logged(self, action: Action, is_last: bool) -> bool:
-        """The allocator sees the first microbatches, the last, and those that fill a pipeline."""
+        """The allocator sees the microbatches that fill a pipeline, one more, and the last."""
         if action.kind == "F":
             held = self.timeline.memory.microbatches_held + 1
-            if (
-                action.microbatch <= self._job.dims.pp
-                or is_last
-                or held > self._most_microbatches_held
-            ):
-                self._logged.add((action.stage, action.microbatch))
             self._most_microbatches_held = max(self._most_microbatches_held, held)
+            if action.microbatch <= self._most_microbatches_held or is_last:
+                self._logged.add((action.stage, action.microbatch))
         return (action.stage, action.microbatch) in self._logged
 
     def send(self, size: int, source: int, target: int) -> float:
@@ -182,7 +184,7 @@ class Rank:
 def _strategy(job: Job) -> type[Unreplicated]:
     strategy = job.parallelism.strategy
     if strategy.shards_parameters:
-        return Sharded
+        return FlatSharded if job.parallelism.data == "fsdp1" else Sharded
     if strategy.uses_ddp:
         return ZeroRedundant if strategy.shards_optimizer_only else Replicated
     return Unreplicated

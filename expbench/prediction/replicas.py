@@ -31,16 +31,21 @@ class Unreplicated:
     def allocate_weights(self) -> None:
         self.memory.allocate("parameters", (each.bytes for each in self.parameters))
 
-    def allocate_old_gradients(self, key: str) -> None:
+    def allocate_old_gradients(self, key: str | None) -> None:
         """Those that the last step left."""
         self.memory.allocate("gradients", (each.bytes for each in self.trained), key)
+
+    def accumulate_from_start(self) -> None:
+        """For gradients that are zeroed in place of being freed."""
+        self.allocate_old_gradients(None)
+        self.has_gradient.update(self.trained)
 
     def updated_elements(self) -> list[float]:
         """The number of values in each tensor that this rank's optimizer updates."""
         return [each.elements for each in self.trained]
 
     def begin_pass(self, stage: Sequence[Segment], is_forward: bool, syncs: bool) -> None:
-        """`syncs` says whether DDP reduces this microbatch's gradients, as it does the last's."""
+        """`syncs` says whether this microbatch's gradients are reduced, as the last's are."""
 
     def before(self, segment: Segment, is_forward: bool) -> None: ...
 
@@ -106,7 +111,7 @@ class Replicated(Unreplicated):
                 buckets[-1] += parameter.bytes
             self.memory.allocate("gradients", buckets)
 
-    def allocate_old_gradients(self, key: str) -> None:
+    def allocate_old_gradients(self, key: str | None) -> None:
         apart = (x for x in self.trained if not (self._has_views and x in self._bucketed))
         self.memory.allocate("gradients", (each.bytes for each in apart), key)
 

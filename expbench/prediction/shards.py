@@ -12,11 +12,11 @@ from expbench.prediction.replicas import Unreplicated, axis_of
 from expbench.prediction.timeline import Timeline
 from expbench.train.parallel.dtypes import mixed_dtypes
 
-_REDUCE_INPUT = "the input of the latest reduce-scatter"  # FSDP keeps only one
+REDUCE_INPUT = "the input of the latest reduce-scatter"  # FSDP keeps only one
 
 
 @dataclass(eq=False)
-class _Unit:
+class Unit:
     """Parameters that are gathered and reduced together."""
 
     parameters: list[Parameter]
@@ -45,8 +45,8 @@ class Sharded(Unreplicated):
         self._reduce_itemsize = reduce_dtype.itemsize if reduce_dtype else None
         self._per_parameter_s = costs.profile.fsdp_us / 1e6
 
-        self._roots: dict[Segment, list[_Unit]] = {}  # by a stage's first segment
-        self._blocks: dict[str, list[_Unit]] = {}
+        self._roots: dict[Segment, list[Unit]] = {}  # by a stage's first segment
+        self._blocks: dict[str, list[Unit]] = {}
         # SimpleFSDP has no units, and its compiled buckets are taken to be the blocks.
         has_block_units = self._plan.shards_blocks or options.strategy.gathers_in_graph
         for stage in stages:
@@ -59,10 +59,11 @@ class Sharded(Unreplicated):
                 inside.update(own)
             others = dict.fromkeys(x for segment in stage for x in segment.parameters)
             self._roots[stage[0]] = self._units([each for each in others if each not in inside])
-        self._upcoming: deque[_Unit] = deque()  # in backward
-        self._next_block: dict[str, list[_Unit]] = {}  # in this pass, where ep prefetches it
+        self._upcoming: deque[Unit] = deque()  # in backward
+        self._next_block: dict[str, list[Unit]] = {}  # in this pass, where ep prefetches it
         self._copied_at = deque([0.0, 0.0], maxlen=2)
-        self._copied_out: _Unit | None = None  # the unit whose all-gather's buffer is still kept
+        self._copied_out: Unit | None = None  # the unit whose all-gather's buffer is still kept
+        self._reduces = True  # in this pass, rather than after a later one
         self._widened: set[Parameter] = set()
         self._reduce_end = self._end = 0.0
 
@@ -72,15 +73,21 @@ class Sharded(Unreplicated):
                 "parameters", (x.bytes / self.ranks_of(x) for x in self.parameters)
             )
 
-    def allocate_old_gradients(self, key: str) -> None:
+    def allocate_old_gradients(self, key: str | None) -> None:
         if not self._offloads:
             sizes = (sum(x.bytes for x in u.parameters if x.trains) / u.ranks for u in self._all())
             self.memory.allocate("gradients", sizes, key, "reduce_scatter")
+
+    def accumulate_from_start(self) -> None:
+        self.allocate_old_gradients(None)
+        for unit in self._all():
+            unit.has_sharded_gradient = True
 
     def updated_elements(self) -> list[float]:
         return [each.elements / self.ranks_of(each) for each in self.trained]
 
     def begin_pass(self, stage: Sequence[Segment], is_forward: bool, syncs: bool) -> None:
+        self._reduces = syncs and not self._in_pipeline
         self._copied_at.extend([self.timeline.device] * 2)
         order = stage if is_forward else [each for each in reversed(stage) if each.backward]
         names = [segment.name for segment in order if segment.name in self._blocks]
@@ -111,43 +118,42 @@ class Sharded(Unreplicated):
 
     def on_gradient(self, parameter: Parameter) -> None:
         super().on_gradient(parameter)
-        if self._in_pipeline and (wider := self._reduced_bytes(parameter) - parameter.used_bytes):
+        if not self._reduces and (wider := self._reduced_bytes(parameter) - parameter.used_bytes):
             self.move(parameter.used_bytes + 2 * wider)  # they add up in the dtype of the reduction
 
     def after(self, segment: Segment, is_forward: bool) -> None:
         for unit in reversed(self._blocks.get(segment.name, ())):
             if is_forward and self._plan.reshards_blocks:
                 self._reshard(unit)
-            elif not is_forward and self._in_pipeline:
-                self._widen_gradients(unit)
             elif not is_forward:
-                self._reduce(unit)
+                self._after_backward(unit)
 
     def end_pass(self, stage: Sequence[Segment], is_forward: bool) -> None:
         self._release_gather_buffer()
-        if not (is_forward or self._in_pipeline):
-            self._reduce_and_wait(self._roots[stage[0]])
-        elif not is_forward:
+        if not is_forward:
             for unit in self._roots[stage[0]]:
-                self._widen_gradients(unit)
+                self._after_backward(unit)
+            self._wait_for_reductions()
 
     def finish_backward(self) -> None:
         if self._in_pipeline:
-            self._reduce_and_wait(self._all())
+            for unit in self._all():
+                self._reduce(unit)
+            self._wait_for_reductions()
 
-    def _all(self) -> list[_Unit]:
+    def _all(self) -> list[Unit]:
         return list(dict.fromkeys(chain(*self._roots.values(), *self._blocks.values())))
 
-    def _units(self, parameters: list[Parameter]) -> list[_Unit]:
+    def _units(self, parameters: list[Parameter]) -> list[Unit]:
         in_float8 = self._plan.gathers_in_float8
         units = []
         for axis in dict.fromkeys(map(axis_of, parameters)):
             own = [each for each in parameters if axis_of(each) == axis]
             sizes = [x.elements if x.is_float8 and in_float8 else x.used_bytes for x in own]
-            units.append(_Unit(own, axis, self.ranks_of(own[0]), sizes))
+            units.append(Unit(own, axis, self.ranks_of(own[0]), sizes))
         return units
 
-    def _start_gather(self, unit: _Unit, after: float | None) -> None:
+    def _start_gather(self, unit: Unit, after: float | None) -> None:
         if unit.is_gathered or unit.arrives_at is not None:
             return
         timeline, size = self.timeline, unit.gathered_bytes
@@ -163,7 +169,7 @@ class Sharded(Unreplicated):
             unit.arrives_at = timeline.start("all_gather", unit.axis, size, after)
             timeline.wait(unit.arrives_at if self._is_blocking else 0.0)
 
-    def _gather(self, unit: _Unit, is_forward: bool) -> None:
+    def _gather(self, unit: Unit, is_forward: bool) -> None:
         if unit.is_gathered:
             return
         # In forward, the host runs ahead, and an all-gather waits only for the buffer of the
@@ -175,7 +181,7 @@ class Sharded(Unreplicated):
         self._copied_at.append(self.timeline.device)
         unit.is_gathered, unit.arrives_at = True, None
 
-    def _copy_out(self, unit: _Unit, is_forward: bool) -> None:
+    def _copy_out(self, unit: Unit, is_forward: bool) -> None:
         self._release_gather_buffer()
         self.memory.allocate("parameters", unit.gathered_sizes, unit)
         self.move(2 * unit.gathered_bytes)
@@ -187,12 +193,17 @@ class Sharded(Unreplicated):
         self.memory.free((self._copied_out, "buffer"))
         self._copied_out = None
 
-    def _reshard(self, unit: _Unit) -> None:
+    def _reshard(self, unit: Unit) -> None:
         self.memory.free(unit)
         unit.is_gathered = False
 
-    def _widen_gradients(self, unit: _Unit) -> None:
-        """Microbatches that are not reduced add up in the dtype of the reduction."""
+    def _after_backward(self, unit: Unit) -> None:
+        if self._reduces:
+            self._reduce(unit)
+            return
+        if not self._in_pipeline:
+            self._reshard(unit)
+        # Microbatches that are not reduced add up in the dtype of the reduction.
         for parameter in unit.parameters:
             is_narrow = self._reduced_bytes(parameter) != parameter.used_bytes
             if is_narrow and parameter in self.has_gradient and parameter not in self._widened:
@@ -201,19 +212,19 @@ class Sharded(Unreplicated):
                 self.memory.allocate("gradients", wide, (parameter, "wide"))
                 self.memory.free(parameter)
 
-    def _reduce(self, unit: _Unit) -> None:
+    def _reduce(self, unit: Unit) -> None:
         timeline, memory = self.timeline, self.memory
         self._reshard(unit)
         timeline.wait(self._reduce_end)
-        memory.free(_REDUCE_INPUT)
+        memory.free(REDUCE_INPUT)
         ready = [each for each in unit.parameters if each in self.has_gradient]
         self.has_gradient.difference_update(ready)
         size = sum(map(self._reduced_bytes, ready))
         if not ready:
             return
-        unsharded = size if self._in_pipeline else sum(each.used_bytes for each in ready)
+        unsharded = size if self._widened else sum(each.used_bytes for each in ready)
         timeline.launch(len(ready) * self._per_parameter_s)
-        memory.allocate("temporary", [size], _REDUCE_INPUT)
+        memory.allocate("temporary", [size], REDUCE_INPUT)
         self.move(unsharded + size)
         for parameter in ready:
             memory.free(parameter)
@@ -233,11 +244,9 @@ class Sharded(Unreplicated):
             memory.free((unit, "gradient", is_added))
         unit.has_sharded_gradient = True
 
-    def _reduce_and_wait(self, units: Sequence[_Unit]) -> None:
-        for unit in units:
-            self._reduce(unit)
+    def _wait_for_reductions(self) -> None:
         self.timeline.wait(self._end)
-        self.memory.free(_REDUCE_INPUT)
+        self.memory.free(REDUCE_INPUT)
 
     def _reduced_bytes(self, parameter: Parameter) -> int:
         return parameter.elements * (self._reduce_itemsize or parameter.used_itemsize)

@@ -2,6 +2,7 @@
 
 from statistics import median
 
+from expbench.config.limits import SELECTIVE
 from expbench.diagnose.loader import loader_finding
 from expbench.diagnose.padding import padding_finding
 from expbench.diagnose.script_overrides import acts_on_script
@@ -56,7 +57,7 @@ def job_context(result: Result, task: Rules) -> Context:
 
 def _recomputed_flops_share(result: Result) -> float | None:
     """Only if a key checkpoints whole blocks, since the hardware's FLOPs include masked work."""
-    if not result.compile.graphs or result.job.parallelism.checkpointing in (0, "selective"):
+    if not result.compile.graphs or result.job.parallelism.checkpointing in (0, *SELECTIVE):
         return None
     needed, done = result.model.flops_per_step, result.model.hardware_flops_per_step
     return min(1 - needed / done, _MAX_RECOMPUTED) if needed and done else None
