@@ -52,6 +52,11 @@ def next_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def is_in_custom_function() -> bool:
+    """In the forward of an autograd.Function, which also turns forward-mode gradients off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def nodes_since(first: int, outputs: Iterable[Tensor]) -> set[Any]:
     """The autograd nodes behind the outputs that forward has made since the number `first`."""
     found, waiting, end = set(), [tensor.grad_fn for tensor in outputs], next_node_number()

@@ -2,11 +2,13 @@
 
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING
 
-from expbench.config.hardware import Profile
-from expbench.config.schema import Job
-from expbench.prediction import all_reduce
 from expbench.prediction.events import Event, MatmulCall, Operator
+
+if TYPE_CHECKING:
+    from expbench.config.hardware import Profile
+    from expbench.config.schema import Job
 
 OWN_STEP = (
     "Workload.step does not call backward exactly once, and only such a step can be predicted: "
@@ -111,7 +113,9 @@ def opaque(operators: Sequence[str]) -> str:
     )
 
 
-def of_settings(job: Job, profile: Profile) -> Iterator[str]:
+def of_settings(job: "Job", profile: "Profile") -> Iterator[str]:
+    from expbench.prediction import all_reduce  # late, because a script's Python may lack numpy
+
     options, backend = job.parallelism, job.compiler.backend
     if not (profile.is_validated or profile.is_calibrated):
         yield (

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -29,14 +29,22 @@ def extent(tensor: Tensor) -> int:
     return math.prod(sizes) * tensor.element_size()
 
 
-def call_hash(operator: Any, arguments: Sequence[Any]) -> int:
-    if torch.Tag.nondeterministic_seeded in operator.tags:
-        return 0
-    layouts = (
-        (x.shape, x.stride(), x.storage_offset()) if isinstance(x, Tensor) else repr(x)
-        for x in arguments
-    )
-    return hash((str(operator), *layouts))
+def call_key(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Hashable:
+    """Equal for calls that differ only in their tensors' storages."""
+    return operator, _described(args), tuple(kwargs), _described(list(kwargs.values()))
+
+
+def call_hash(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> int:
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags
+    return 0 if is_random else hash(call_key(operator, args, kwargs))
+
+
+def _described(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.storage_offset(), value.dtype, value.is_conj()
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return repr(value)  # unlike the values themselves, those of 1, 1.0 and True differ
 
 
 def traffic(

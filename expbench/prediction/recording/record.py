@@ -8,7 +8,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -19,34 +18,26 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 from expbench.compat.autocast import cuda_autocast_on_cpu
 from expbench.compat.dispatch import is_in_backward, watching_triton
-from expbench.compat.operators import during_backward
 from expbench.compat.weightless import fake_process_group
 from expbench.config.errors import ConfigError
 from expbench.config.keys import updated
 from expbench.config.schema import Job
-from expbench.measure.meters.attention import AttentionObserver
-from expbench.measure.meters.masks import Shares
-from expbench.measure.meters.mixtures import MixtureObserver
 from expbench.models.batches import Batch
 from expbench.models.blocks import block_names
-from expbench.models.experts import expert_count
-from expbench.models.finding_experts import expert_modules
 from expbench.models.nested import tensors_in
 from expbench.models.workload import Workload, WorkloadError, call
 from expbench.prediction import caveats
-from expbench.prediction.events import LOSS, AttentionCall, Recording, Segment, Unmodelled
+from expbench.prediction.events import AttentionCall, Recording, Segment, Unmodelled
 from expbench.prediction.recording.accelerator import gpu_kernels
 from expbench.prediction.recording.build import build_without_weights
-from expbench.prediction.recording.fusion import Pass, fuse
 from expbench.prediction.recording.repeats import Repeats
 from expbench.prediction.recording.segments import SegmentLog, trained_layers
 from expbench.prediction.recording.tracer import Tracer
+from expbench.prediction.recording.watchers import Watchers, fuse_segments
 from expbench.prediction.recording.weights import FakeWeights
 from expbench.train.engine import precision
 from expbench.train.engine.build import build_batches
 from expbench.train.engine.step import run_own_step
-from expbench.train.meters.meta_model import AnyGroupedMatmul
-from expbench.train.meters.replay import TooLarge
 from expbench.train.parallel.apply import parallel_attention, split_layers
 from expbench.train.parallel.checkpointing import (
     apply_checkpointing,
@@ -94,7 +85,7 @@ class _Recorder:
         self._tracer = Tracer(self._log, _axes(self._mesh), self._ring)
         # Without a ring, cp puts its attention in a selective checkpoint.
         self._tracer.is_selective = self._plan.checkpoints_selectively or job.dims.cp > self._ring
-        self.has_skipped, self._knows_masks = False, True
+        self.has_skipped = False
 
     def record(self, skips_repeats: bool) -> Recording:
         job, tracer = self._job, self._tracer
@@ -113,11 +104,10 @@ class _Recorder:
         split_layers(workload, blocks, self._target, self._mesh)
         apply_checkpointing(model, checkpointed, self._plan.checkpoints_selectively)
         self._log.watch(model, layers, blocks)
-        for module in expert_modules(model).values():
-            module.register_forward_pre_hook(partial(self._route_evenly, expert_count(module)))
         repeats.watch(model, blocks)
         weights = FakeWeights(workload, job, tracer, in_float8)
-        self._run(workload, batch, weights)
+        watchers = Watchers(tracer, model, is_gpu=self._is_gpu)
+        self._run(workload, batch, weights, watchers)
         update = weights.record_update(uses_foreach=self._is_gpu)
 
         segments = self._log.segments
@@ -126,7 +116,7 @@ class _Recorder:
             raise Unmodelled(caveats.NO_RING)
         self._log.add_unused(weights.parameters)
         if job.compiler.backend == "inductor":
-            self._fuse(segments)
+            fuse_segments(segments, self._plan.compiles_root)
         self._log.separate_caches()
         return Recording(
             repeats.restore(segments),
@@ -135,9 +125,9 @@ class _Recorder:
             buffer_bytes=buffer_bytes,
             tokens_per_sample=workload.tokens_per_sample,
             compute_dtype=compute_dtype,
-            knows_flops=self._knows_masks and not (tracer.opaque or tracer.is_uneven),
+            knows_flops=watchers.knows_flops,
             has_own_step=workload.step is not None,
-            caveats=list(dict.fromkeys(self._caveats_of(model, segments))),
+            caveats=list(dict.fromkeys([*self._caveats_of(model, segments), *watchers.caveats])),
         )
 
     def _autocast_rules(self) -> AbstractContextManager[None]:
@@ -172,16 +162,9 @@ class _Recorder:
             raise Unmodelled(caveats.EMULATED_FLOAT8)
         return float8_layers(model, blocks, self._target)
 
-    def _route_evenly(self, experts: int, module: nn.Module, args: Any) -> Any:
-        if len(args) < 2 or self._tracer.knows(args[1]):
-            return None
-        self._caveats.append(caveats.EVEN_ROUTING)
-        tokens, chosen, *others = args
-        with self._tracer.unobserved():
-            even = torch.arange(chosen.numel()).view(chosen.shape) % experts
-        return tokens, even, *others
-
-    def _run(self, workload: Workload, batch: Batch, weights: FakeWeights) -> None:
+    def _run(
+        self, workload: Workload, batch: Batch, weights: FakeWeights, watchers: Watchers
+    ) -> None:
         job, mesh = self._job, self._mesh
         if self._ring > 1:  # the whole ring is then one operator
             mesh = replace(mesh, context=None)
@@ -193,15 +176,12 @@ class _Recorder:
         ]
         if self._plan.splits_loss:
             contexts.append(loss_parallel())
-        if not job.model.is_built_in and expert_modules(workload.module):
-            grouped = AnyGroupedMatmul()
-            contexts += [grouped, during_backward(grouped)]  # for a checkpoint's recomputation
-        mixtures = MixtureObserver(lambda: self._tracer.executed_flops, self._discard)
-        contexts.append(mixtures.watching(workload.module))
-        if job.dims.cp == 1:  # its own masks only stand for the causal flag
-            contexts.append(
-                AttentionObserver(self._mask, self._mask_values).watching(workload.module)
+        # The masks of cp only stand for the causal flag.
+        contexts.append(
+            watchers.watching(
+                reads_masks=job.dims.cp == 1, emulates_grouped=not job.model.is_built_in
             )
+        )
         optimizers = weights.idle_optimizers() if workload.step else []
         with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
             for context in (*contexts, self._tracer):
@@ -212,21 +192,6 @@ class _Recorder:
             else:
                 self._forward_and_backward(workload, batch)
             self._log.begin(None)
-
-    def _discard(self, flops: float) -> None:
-        """They take their time, but are not the model's FLOPs."""
-        self._log.count_flops(-flops)
-
-    def _mask(self, flops: int, shares: Shares) -> None:
-        self._discard(flops * (1 - shares.counted))
-
-    def _mask_values(self, mask: torch.Tensor) -> torch.Tensor | None:
-        try:
-            return mask if self._tracer.knows(mask) else self._tracer.replay.values(mask)
-        except TooLarge as error:
-            self._knows_masks = False
-            self._caveats.append(f"FLOPs and MFU are unknown: {error}.")
-            return None
 
     def _forward_and_backward(self, workload: Workload, batch: Batch) -> None:
         with precision.autocast(self._job):
@@ -257,14 +222,6 @@ class _Recorder:
         if log.is_step:
             raise Unmodelled(caveats.OWN_STEP)
 
-    def _fuse(self, segments: Sequence[Segment]) -> None:
-        """The loss is computed outside the model, and so outside of what is compiled."""
-        is_whole = self._plan.compiles_root
-        compiled = [(x, x.is_block or (is_whole and x.name != LOSS)) for x in segments]
-        forward = [Pass(segment.forward, is_compiled, False) for segment, is_compiled in compiled]
-        backward = [Pass(segment.backward, is_compiled, True) for segment, is_compiled in compiled]
-        fuse([*forward, *reversed(backward)])
-
     def _caveats_of(self, model: nn.Module, segments: Sequence[Segment]) -> Iterator[str]:
         yield from self._caveats
         yield from caveats.of_operators(
@@ -272,17 +229,8 @@ class _Recorder:
             self._is_gpu,
             self._job.train.precision,
         )
-        if self._is_gpu and any(isinstance(each, nn.RNNBase) for each in model.modules()):
-            yield caveats.RECURRENT
         if any(type(each).__name__ == "OptimizedModule" for each in model.modules()):
             yield caveats.OWN_COMPILATION
-        if self._tracer.opaque:
-            yield caveats.opaque(sorted(self._tracer.opaque))
-        if self._tracer.shapeless:
-            names = ", ".join(sorted(self._tracer.shapeless))
-            yield f"Only the FLOPs of {names} are known: they are costed as a matmul's."
-        if self._tracer.guessed_values:
-            yield caveats.READS_VALUES
 
 
 def _refuse_triton(name: str) -> None:

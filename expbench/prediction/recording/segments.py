@@ -11,11 +11,11 @@ from torch import nn
 
 from expbench.compat.dispatch import is_in_backward
 from expbench.compat.modules import inner_tensors
-from expbench.compat.operators import next_node_number
+from expbench.compat.operators import is_in_custom_function, next_node_number
 from expbench.compat.weightless import running_node_number
+from expbench.models.leaves import leaf_modules
 from expbench.models.nested import tensors_in
 from expbench.prediction.events import LOSS, Allocation, Event, Gradient, Parameter, Segment
-from expbench.train.parallel.pipeline.trace import leaf_modules
 
 
 def trained_layers(model: nn.Module, blocks: Sequence[str]) -> list[str]:
@@ -74,7 +74,9 @@ class SegmentLog:
         if self._segment.name:  # the first segment also has whatever came before it
             self._segment = Segment(name)
             self.segments.append(self._segment)
-            self._first_nodes.append(next_node_number())
+            # The node of a reentrant checkpoint is made just before it calls the layer.
+            first = next_node_number() - is_in_custom_function()
+            self._first_nodes.append(max(first, self._first_nodes[-1]))
         self._segment.name, self._segment.is_block = name, is_block
         self._segment.received_bytes = received_bytes
 

@@ -20,13 +20,14 @@ from expbench.compat.dispatch import (
     is_in_checkpoint,
     is_recomputing,
     named_arguments,
-    tree_leaves,
     written_arguments,
 )
+from expbench.compat.fake_outputs import FakeOutputs
 from expbench.compat.groups import group_of_collective
 from expbench.compat.weightless import NEEDS_VALUES, FakeTensor, FakeTensorMode, active_fake_mode
 from expbench.formulas import FusedAttention
 from expbench.measure.meters.operators import operator_flops, operator_work
+from expbench.measure.meters.replay import Replay
 from expbench.prediction import caveats
 from expbench.prediction.events import (
     Allocation,
@@ -36,11 +37,12 @@ from expbench.prediction.events import (
 )
 from expbench.prediction.recording import operators
 from expbench.prediction.recording.segments import SegmentLog
-from expbench.train.meters.replay import Replay
 
 _MAX_KNOWN_ELEMENTS = 2**22
+_META = torch.device("meta")
 # Below autograd, as inside a subclass, these arrive whole, and would pass for views.
 _MAY_COPY = ("contiguous", "reshape", "flatten", "to", "pad")
+_SELECTS = ("index", "masked_select")
 _OPS = {"allreduce": "all_reduce", "allgather": "all_gather", "reducescatter": "reduce_scatter"}
 _OPS |= {"alltoall": "all_to_all", "broadcast": "broadcast"}
 
@@ -52,6 +54,7 @@ class Tracer(TorchDispatchMode):
         """`axes` names each group by its ranks. `ring` is the size of ring attention's group."""
         super().__init__()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._fake_outputs = FakeOutputs(self.fake_mode)
         self.log, self._axes, self._ring = log, axes, ring
         self.is_selective = False
         self.guessed_values = self.is_uneven = False
@@ -97,7 +100,7 @@ class Tracer(TorchDispatchMode):
             with self:
                 return func.decompose(*args, **kwargs)
         inputs = _tensors((args, kwargs))
-        if any(each.is_meta for each in inputs) or kwargs.get("device") == torch.device("meta"):
+        if any(map(_is_meta, inputs)) or kwargs.get("device") == _META:
             if len({each.is_meta for each in inputs if each.ndim}) > 1:
                 raise Unmodelled(caveats.OUTSIDE_WEIGHTS)
             return func(*args, **kwargs)
@@ -114,7 +117,8 @@ class Tracer(TorchDispatchMode):
     ) -> Any:
         name = func.overloadpacket.__name__
         if func.is_view:
-            return func(*args, **kwargs)
+            is_fake = all(isinstance(each, FakeTensor) for each in inputs)
+            return self._fake(func, args, kwargs, inputs) if is_fake else func(*args, **kwargs)
         if name in ("wait_tensor", "_wrap_tensor_autograd"):
             return args[0]
         has_values = all(map(self.knows, inputs))
@@ -123,12 +127,38 @@ class Tracer(TorchDispatchMode):
         if has_values and not group and name.endswith("_"):
             return func(*args, **kwargs)
         try:
-            with self.fake_mode:
-                output = func(*args, **kwargs)
+            output = self._fake(func, args, kwargs, inputs)
         except NEEDS_VALUES:
-            return func(*args, **kwargs) if has_values else self._guess(func, inputs[0])
+            if has_values:
+                return func(*args, **kwargs)
+            if name in _SELECTS and all(map(self.knows, inputs[1:])):
+                return self._select(name, *args)
+            return self._guess(func, inputs[0])
         is_small = all(each.numel() <= _MAX_KNOWN_ELEMENTS for each in _tensors(output))
         return func(*args, **kwargs) if has_values and is_small and not group else output
+
+    def _fake(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        def compute() -> Any:
+            with self.fake_mode:
+                return func(*args, **kwargs)
+
+        kinds = tuple(map(type, inputs))  # only a fake input can share its storage with the output
+        call = operators.call_key(func, args, kwargs), kinds, torch.get_default_dtype()
+        return self._fake_outputs.run(func, call, inputs, compute)
+
+    def _select(self, name: str, tensor: Tensor, selection: Any) -> Tensor:
+        """The elements of an unknown tensor that known masks choose, as a loss chooses labels."""
+        if name == "masked_select":
+            shape = torch.broadcast_shapes(tensor.shape, selection.shape)
+            count = int(selection.expand(shape).sum())
+            with self.fake_mode:
+                return torch.empty(count, dtype=tensor.dtype)
+        indices: list[Tensor | None] = []
+        for index in selection:
+            is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+            indices += index.nonzero().unbind(1) if is_mask else [index]
+        with self.fake_mode:
+            return torch.ops.aten.index.Tensor(tensor, indices)
 
     def _guess(self, func: Any, tensor: Tensor) -> float | bool:
         """A number is usually read to be logged, and a truth value to check for a fault."""
@@ -166,8 +196,8 @@ class Tracer(TorchDispatchMode):
             read, written = operators.traffic(name, inputs, outputs)
             operator.reads = self._by_storage(inputs, read)
             operator.writes = self._by_storage(outputs, written)
-            operator.call = operators.call_hash(func, tree_leaves((args, kwargs)))
-            operator.synchronizes = name in ("_local_scalar_dense", "nonzero") and self.log.is_step
+            operator.call = operators.call_hash(func, args, kwargs)
+            operator.synchronizes = self.log.is_step and _waits_for_values(name, inputs)
         if group:
             operator.work = self._collective(name, inputs, output, group)
         elif shaped := operator_work(func.overloadpacket, args, output):
@@ -215,5 +245,21 @@ class Tracer(TorchDispatchMode):
         return CollectiveCall(op, axis, max(sent, received))
 
 
+def _waits_for_values(name: str, inputs: list[Tensor]) -> bool:
+    has_mask = name in _SELECTS and any(each.dtype == torch.bool for each in inputs[1:])
+    return has_mask or name in ("_local_scalar_dense", "nonzero")
+
+
+def _is_meta(tensor: Tensor) -> bool:
+    return not isinstance(tensor, FakeTensor) and tensor.is_meta  # asking a fake one is slow
+
+
 def _tensors(nested: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+    """An operator's arguments have no other containers, and pytree takes far longer."""
+    if isinstance(nested, Tensor):
+        return [nested]
+    if isinstance(nested, dict):
+        nested = list(nested.values())
+    if isinstance(nested, list | tuple):
+        return [tensor for each in nested for tensor in _tensors(each)]
+    return []

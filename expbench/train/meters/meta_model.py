@@ -12,13 +12,13 @@ from expbench.compat.dispatch import ObservingMode
 from expbench.compat.operators import ITEM
 from expbench.launch.context import RankContext
 from expbench.measure.meters.base import Meter
+from expbench.measure.meters.replay import Replay
 from expbench.models.batches import Batch
-from expbench.models.grouped import looped_grouped_mm
+from expbench.models.emulated_grouped import AnyGroupedMatmul
 from expbench.models.nested import map_tensors, tensors_in
 from expbench.models.workload import Workload, call
 from expbench.train.engine.precision import any_attention_backend, place, storage_dtype
 from expbench.train.engine.step import TrainStep
-from expbench.train.meters.replay import Replay
 
 COPY_FIX = "Make the model work after copy.deepcopy."
 
@@ -103,19 +103,6 @@ class _ConstantsFromCpu(TorchFunctionMode):
         is_constant = func in (torch.tensor, torch.as_tensor) and not tensors_in(args)
         if is_constant and str(kwargs.get("device")) == "meta":
             return func(*args, **kwargs | {"device": "cpu"}).to("meta")
-        return func(*args, **kwargs)
-
-
-class AnyGroupedMatmul(TorchFunctionMode):
-    """Emulates torch._grouped_mm, whose meta kernel accepts only bf16."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        is_grouped_mm = getattr(func, "__name__", "") == "_grouped_mm"
-        if is_grouped_mm and (args[0].ndim, args[1].ndim) == (2, 3):
-            return looped_grouped_mm(args[0], args[1], kwargs["offs"])
         return func(*args, **kwargs)
 
 

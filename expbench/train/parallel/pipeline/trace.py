@@ -12,12 +12,11 @@ from torch import Tensor, fx, nn
 
 from expbench.models.batches import Batch
 from expbench.models.finding_experts import expert_modules
+from expbench.models.leaves import leaf_modules
 from expbench.models.nested import map_tensors, tensors_in
 from expbench.models.workload import Workload, call
 from expbench.train.parallel.parameters import call_with, first_names
 from expbench.train.parallel.pipeline.recorder import Recorder
-
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 @dataclass(frozen=True)
@@ -194,20 +193,3 @@ def buffer_copies(model: nn.Module, device: torch.device) -> dict[str, Tensor]:
         else buffer.to(device, copy=True)
         for name, buffer in model.named_buffers()
     }
-
-
-def leaf_modules(
-    parent: nn.Module, blocks: Sequence[str], prefix: str = ""
-) -> Iterator[tuple[str, nn.Module]]:
-    """The blocks, and the layers outside of them. A pipeline is never cut inside one."""
-    for short_name, module in parent.named_children():
-        name = prefix + short_name
-        holds_blocks = any(other.startswith(f"{name}.") for other in blocks)
-        is_torch_nn = type(module).__module__.startswith("torch.nn.")
-        is_layer = is_torch_nn or not any(True for _ in module.children())
-        if name in blocks or (
-            is_layer and not holds_blocks and not isinstance(module, _CONTAINERS)
-        ):
-            yield name, module
-        else:
-            yield from leaf_modules(module, blocks, f"{name}.")
