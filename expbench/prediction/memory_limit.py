@@ -23,9 +23,10 @@ class MemoryLimit:
     @classmethod
     def of(cls, shortage: Shortage, base: Prediction) -> Self:
         peak, reserved, needed = base.peak_bytes, base.reserved_bytes, base.needed_bytes
-        assert peak and reserved and needed and base.capacity_bytes
+        assert peak and reserved and needed
         outside = needed - reserved if shortage.allocator_bytes else 0
-        capacity, predicted = shortage.allocator_bytes or base.capacity_bytes, needed - outside
+        capacity = shortage.allocator_bytes or round(shortage.profile.memory_gib * 2**30)
+        predicted = needed - outside
         limit = shortage.peak_limit_bytes
         # Of the two limits, the one that the job exceeds by more.
         only_tensors = limit is not None and peak / limit > predicted / capacity

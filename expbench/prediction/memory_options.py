@@ -138,9 +138,8 @@ class ModelOptions:
         usual, unused = flatten(before), unused_settings(job)
         typed = {k: x for k, x in changes.items() if x != usual.get(k) and k not in unused}
         typed.pop("train.global_batch_size", None)
-        if job.dims.sizes != before.dims.sizes or (
-            _DATA_KEY in typed and usual[_DATA_KEY] == "none"
-        ):
+        gains_replicas = _DATA_KEY in typed and not before.parallelism.strategy.has_replicas
+        if job.dims.sizes != before.dims.sizes or gains_replicas:
             typed["world_size"] = job.processes
             for axis in ("tp", "pp", "cp", "ep"):
                 if preset == axis or given.get(f"parallelism.{axis}") == "auto":
@@ -168,7 +167,9 @@ def smaller(size: int) -> list[int]:
 def checkpointing_levels(current: int | str) -> list[Settings]:
     if current == 1:
         return []
-    values = [1] if current else ["selective", 2, 1]
+    values = ["selective", "selective_half", 1]
+    if current:
+        values = values[1:] if current == "selective" else [1]
     return [{"parallelism.checkpointing": value} for value in values]
 
 

@@ -56,10 +56,11 @@ def _completed(asked: Shortage) -> Shortage:
     """A profile with no memory stands for this machine's GPUs."""
     threads = asked.job.cluster.threads_per_rank or 1
     asked = replace(asked, job=updated(asked.job, {"cluster.threads_per_rank": threads}))
-    if asked.profile.memory_gib:
-        return asked
-    gpus = torch.get_device_module(asked.job.device).device_count()
-    return replace(asked, profile=gpu_like(*gpu(asked.job.device)), available_ranks=gpus)
+    if asked.is_on_local_gpus:
+        asked.available_ranks = torch.get_device_module(asked.job.device).device_count()
+    if not asked.profile.memory_gib:
+        asked.profile = gpu_like(*gpu(asked.job.device))
+    return asked
 
 
 def _predict(asked: Shortage) -> Prediction:

@@ -11,6 +11,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from expbench.config.errors import ConfigError
+from expbench.config.hardware import Profile
+from expbench.config.schema import Job
 from expbench.prediction.memory_limit import MemoryLimit
 from expbench.prediction.memory_options import (
     MICROBATCHES,
@@ -62,9 +64,8 @@ def add_fixes(predictor: Predictor, jobs: Sequence[tuple[Prediction, Shortage]])
 
 def find_fixes(predictor: Predictor, shortage: Shortage, seconds: float) -> Fixes:
     """The fixes, cheapest first. If none fits, the one that comes nearest."""
-    started, job, profile = time.monotonic(), shortage.job, shortage.profile
-    blank = Prediction(overrides={}, status="ok", hardware=profile.name)
-    base = predictor.predict(job, profile, blank)
+    started = time.monotonic()
+    base = _predict(predictor, shortage.job, shortage.profile)
     if base.error:
         return [], [f"No changes were predicted. {base.error}"]
     limit = MemoryLimit.of(shortage, base)
@@ -206,13 +207,18 @@ class _Search:
                 if time.monotonic() > self._deadline:
                     self.is_cut_short = True
                     return None
-                blank = Prediction(overrides={}, status="ok", hardware=profile.name)
-                self._predictions[key] = self._predictor.predict(changed.job, profile, blank)
+                self._predictions[key] = _predict(self._predictor, changed.job, profile)
         except ConfigError:
             return None
         if (prediction := self._predictions[key]).status != "ok":
             return None
         return _Trial(levels, changed, prediction, self._limit.needed(prediction))
+
+
+def _predict(predictor: Predictor, job: Job, profile: Profile) -> Prediction:
+    """With no memory to spare, the allocator caches nothing, and `needed_bytes` is the least."""
+    blank = Prediction(overrides={}, status="ok", hardware=profile.name)
+    return predictor.predict(job, replace(profile, memory_gib=0), blank)
 
 
 def _includes(levels: Levels, other: Levels) -> bool:

@@ -64,9 +64,9 @@ def _steps(fix: Remedy) -> Iterator[str]:
 
 def _effect(fix: Remedy) -> str:
     text = (
-        f"A rank then needs {size(fix.needed_bytes)} of {size(fix.capacity_bytes)}, and a step "
-        f"takes {fix.time_ratio:.2f}x as long"
+        f"Peak {size(fix.peak_bytes)}, needs {size(fix.needed_bytes)} of "
+        f"{size(fix.capacity_bytes)}; {fix.time_ratio:.2f}x the time"
     )
     if fix.rank_ratio == 1:
         return f"{text}."
-    return f"{text} on {fix.rank_ratio:g}x the ranks, at {fix.cost_ratio:.2f}x the cost."
+    return f"{text} on {fix.rank_ratio:g}x the ranks, so {fix.cost_ratio:.2f}x the cost."

@@ -14,7 +14,7 @@ class Remedy:
     edits: list[str] = field(default_factory=list)  # to make in a script, where no key can
     fits: bool  # with a margin for the prediction's error; if false, it is only the nearest
     peak_bytes: int
-    needed_bytes: int  # with the allocator's and the libraries' overhead
+    needed_bytes: int  # the least in which it would run, with the allocator's overhead
     capacity_bytes: int
     time_ratio: float  # its step time over the job's
     rank_ratio: float = 1.0  # its number of ranks over the job's

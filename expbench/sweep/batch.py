@@ -16,6 +16,7 @@ from expbench.launch.clusters.slurm.ending import announced_state, describe_endi
 from expbench.launch.logs import mask_file
 from expbench.results.manifest import RootDirectory
 from expbench.sweep.kind import kind_of
+from expbench.sweep.out_of_memory import store_fixes
 from expbench.sweep.plan import planned_jobs
 from expbench.sweep.progress import Progress
 from expbench.sweep.publish import close_open
@@ -49,6 +50,8 @@ def main(root: RootDirectory, token: str) -> int:
                 ending = describe_ending(submission.slurm_job, JobState(state), log)
                 close_open(kind.with_added_jobs(started), *ending)
             return 1
+    # A command that waits does this itself, after the allocation has been given back.
+    store_fixes([planned for planned in started if not planned.job.cluster.wait], progress)
     return int(any(planned.result().has_failed for planned in started))
 
 

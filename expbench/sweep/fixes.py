@@ -37,13 +37,16 @@ class Shortage:
     measured_bytes: int | None = None  # in tensors: the peak of a real run was at least this
     has_run_out: bool = False
     available_ranks: int | None = None  # None if there may be any number
+    is_on_local_gpus: bool = False  # then the subprocess counts them
 
 
 def shortage_of(job: Job, profile: Profile, overrides: dict[str, str]) -> Shortage:
     """For a job on its own cluster. More ranks on this machine's CPUs would share its memory."""
-    is_on_own_cpus = job.cluster.name == "local" and job.device == "cpu"
-    ranks = job.processes if is_on_own_cpus or job.shares_gpus else None
-    return Shortage(job, profile, overrides, available_ranks=ranks)
+    if job.cluster.name != "local":
+        return Shortage(job, profile, overrides)
+    if job.device == "cpu" or job.shares_gpus:
+        return Shortage(job, profile, overrides, available_ranks=job.processes)
+    return Shortage(job, profile, overrides, is_on_local_gpus=True)
 
 
 def ask_for_fixes(shortages: Sequence[Shortage]) -> list[Fixes]:

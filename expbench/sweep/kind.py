@@ -24,6 +24,7 @@ from expbench.results.schema import FINISHED, Result
 from expbench.sweep.driver import Driver
 from expbench.sweep.exits import exit_status
 from expbench.sweep.extend import jobs_to_resume, record_in_manifest
+from expbench.sweep.out_of_memory import store_fixes
 from expbench.sweep.plan import PlannedJob, planned_jobs
 from expbench.sweep.policy import FixedRepeats, Policy, UntilSettled
 from expbench.sweep.progress import Progress
@@ -94,6 +95,7 @@ class Kind:
 
     def conclude(self, ran: Sequence[PlannedJob], progress: Progress) -> None:
         """Writes the report, and sends the jobs that this command ran to W&B."""
+        store_fixes(ran, progress)
         jobs = [each for each in planned_jobs(self.root) if each.directory.job_file.exists()]
         if jobs and self.root.folder(jobs[0].directory) != ".":  # a single run has no report
             results, folder = [planned.result() for planned in jobs], self.root.path

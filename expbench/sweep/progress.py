@@ -170,6 +170,8 @@ class Progress:
         text = wording.describe_error(result, directory)
         if result.status == "oom" and self._own_keys is not None:  # a search needs no advice
             text = text.partition("\n")[0]
+        elif result.status == "oom":  # the report ends with what to change
+            text = wording.without_general_fix(text, result.job)
         self.say(f"{prefix}: {text}", is_error=True)
 
     def _name(self, result: Result) -> str:

@@ -36,7 +36,7 @@ def explanation(text: str, job: Job) -> str | None:
             "The LightningModule uses self.trainer, but a model from a factory has no Trainer: "
             "measure your training script instead, with script.path."
         )
-    is_selective = parallelism.checkpointing == "selective"
+    is_selective = parallelism.checkpoints_selectively
     if "cached during selective activation checkpoint has been mutated" in text and is_selective:
         return (
             "The model changes a matmul's output in place, but selective checkpointing saves that "

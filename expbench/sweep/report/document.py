@@ -12,6 +12,7 @@ from expbench.results.metrics import table_columns
 from expbench.results.schema import OPEN, Result
 from expbench.sweep.report import answer, page
 from expbench.sweep.report.details import collectives_table, detail_lines, fit_lines
+from expbench.sweep.report.memory import out_of_memory_digest
 from expbench.sweep.report.notes import grouped_notes
 from expbench.sweep.report.placement import placement_notes
 from expbench.sweep.report.wording import status_counts
@@ -82,3 +83,4 @@ def _job_notes(
         if (diagnosis := results[0].diagnosis) and diagnosis.summary:
             details.append(diagnosis.summary.message)
     yield Lines([*details, *grouped_notes(results, explained, hidden)])
+    yield from out_of_memory_digest(results)

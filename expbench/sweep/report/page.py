@@ -13,6 +13,7 @@ from expbench.results.directory import natural_order
 from expbench.results.schema import Environment, Result
 from expbench.sweep.report import charts, details
 from expbench.sweep.report.answer import Conclusion
+from expbench.sweep.report.memory import out_of_memory_blocks
 from expbench.sweep.report.wording import describe_job, error_summary, with_rank
 
 _LINKED = ("result.json", "trace_merged.json.gz", "graph.*", "traces/*", "logs/*", "slurm/*.log")
@@ -57,6 +58,7 @@ def _job_blocks(result: Result, extra_time: str | None) -> Iterator[Block]:
     diagnosis = result.diagnosis
     if result.error:
         yield Lines([with_rank(result.error)], "code")
+    yield from out_of_memory_blocks(result)
     if diagnosis:
         yield Lines(list(finding_lines(diagnosis)), "finding")
     yield Lines(result.warnings, "warning")

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from expbench.config.schema import Job
 from expbench.launch.task import task_of
 from expbench.results.collection import label
 from expbench.results.directory import RunDirectory
@@ -26,6 +27,11 @@ def describe_error(result: Result, directory: RunDirectory) -> str:
     # The ranks that a script starts share its output.
     log = directory.log_file(0 if job.processes == 1 or job.script.is_started_once else rank)
     return f"{result.status} on rank {rank}: {result.error.message}\n  Its log is {log}"
+
+
+def without_general_fix(text: str, job: Job) -> str:
+    """An out-of-memory error without its advice, for where better advice follows."""
+    return text.replace(f"\n  {task_of(job).out_of_memory_fix(job)}", "")
 
 
 def job_name(result: Result, keys: Sequence[str]) -> str:
