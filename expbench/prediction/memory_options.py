@@ -59,7 +59,8 @@ class ModelOptions:
             yield "sequence", [{"parallelism.sequence_parallel": True}]
         if not self._keeps_microbatch_size:
             yield MICROBATCHES, [{_MICROBATCH_SIZE: x} for x in smaller(job.microbatch_size)]
-        if traits.reads_tokens and train.loss_chunks < LOSS_CHUNKS:
+        has_logits = traits.reads_tokens and job.model.has_chunkable_loss is not False
+        if has_logits and train.loss_chunks < LOSS_CHUNKS:
             yield "loss", [{"train.loss_chunks": LOSS_CHUNKS}]
         yield SHARDING, self._sharding()
         if traits.blocks:
@@ -103,7 +104,7 @@ class ModelOptions:
         replicas, rest = divmod(ranks, tp * dims.pp * dims.cp)
         if rest:
             raise Conflict("The ranks do not divide among the axes.")
-        total = job.batch_size * replicas if self._batch_may_grow else job.global_batch_size
+        total = job.batch_size * replicas if self.shortage.batch_may_grow else job.global_batch_size
         smallest = dims.pp * (job.microbatch_size if self._keeps_microbatch_size else 1)
         while replicas != dims.batch and total % (replicas * smallest) and replicas % 2 == 0:
             replicas, tp = replicas // 2, tp * 2
@@ -128,16 +129,13 @@ class ModelOptions:
             found[_DATA_KEY] = "ddp"
         return found
 
-    @property
-    def _batch_may_grow(self) -> bool:
-        return self.shortage.overrides.get("train.batch_size") == "max"
-
     def _overrides(self, job: Job, changes: Settings) -> list[str]:
         """What to add to the user's command, where `auto` and unset values follow the others."""
         before, given, preset = self._job, self.shortage.overrides, self._job.parallelism.name
         usual, unused = flatten(before), unused_settings(job)
         typed = {k: x for k, x in changes.items() if x != usual.get(k) and k not in unused}
-        typed.pop("train.global_batch_size", None)
+        if given.get("train.batch_size") == "max":
+            typed.pop("train.global_batch_size", None)
         gains_replicas = _DATA_KEY in typed and not before.parallelism.strategy.has_replicas
         if job.dims.sizes != before.dims.sizes or gains_replicas:
             typed["world_size"] = job.processes

@@ -34,6 +34,7 @@ _MAX_FIXES = 4
 _MAX_SEARCHES = 4  # without more ranks
 _SLOW = 1.05  # above this time ratio, fewer microbatches are tried with the other options
 _ALTERNATIVES_SHARE = 1 / 6  # of the time, after which a job that has a fix gets no more
+_EXPENSIVE = 1.5  # above this ratio of GPU hours, a larger global batch is worth a note
 _SAME_MEMORY = 1.02
 _CHANGE_PENALTY = 1.02  # so that of two fixes that cost about the same, the simpler comes first
 _MORE_RANKS_PENALTY = 1.25  # GPUs have to be found, so they must save clearly more GPU hours
@@ -71,11 +72,18 @@ def find_fixes(predictor: Predictor, shortage: Shortage, seconds: float) -> Fixe
     limit = MemoryLimit.of(shortage, base)
     if not limit.is_explained:
         return [], limit.notes
+    if limit.needed(base) <= limit.safe_bytes:
+        return [], ["No changes were predicted, since the step itself is predicted to fit."]
     traits, notes = _traits(shortage, base)
     search = _Search(predictor, ModelOptions(shortage, traits), limit, base)
     trials = search.run(started + seconds * _ALTERNATIVES_SHARE, started + seconds)
     fixes = [search.remedy(trial) for trial in trials]
     notes = [*limit.notes, *notes, *_cautions(shortage, trials)]
+    is_poor = not fixes or not fixes[0].fits or fixes[0].cost_ratio > _EXPENSIVE
+    if is_poor and not shortage.batch_may_grow:
+        options = ModelOptions(replace(shortage, batch_may_grow=True), traits)
+        if larger := _Search(predictor, options, limit, base).on_fewest_ranks(started + seconds):
+            notes.append(f"If the global batch may change, this fits: {' '.join(larger)}")
     if search.is_cut_short:
         notes.append(_OUT_OF_TIME)
     elif not fixes:
@@ -114,6 +122,14 @@ class _Search:
         least = min(each.needed_bytes for each in tried) * _SAME_MEMORY
         nearest = self._turned_down(next(x for x in tried if x.needed_bytes <= least), least)
         return [nearest] if nearest.levels else []
+
+    def on_fewest_ranks(self, deadline: float) -> list[str]:
+        """The overrides for more data-parallel ranks, if it takes those and they are enough."""
+        self._deadline = deadline
+        if not self._fits(strongest := self._turned_up({TP: 0})):
+            for trial in filter(self._fits, self._on_more_ranks(strongest)):
+                return self._turned_down(trial, self._limit.safe_bytes).changed.overrides
+        return []
 
     def _on_the_same_ranks(self, until: float) -> list[_Trial]:
         found: list[_Trial] = []

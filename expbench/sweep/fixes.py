@@ -36,6 +36,7 @@ class Shortage:
     peak_limit_bytes: int | None = None  # from tune.memory_gib
     measured_bytes: int | None = None  # in tensors: the peak of a real run was at least this
     has_run_out: bool = False
+    batch_may_grow: bool = False  # then each rank keeps its batch, in place of the global one
     available_ranks: int | None = None  # None if there may be any number
     is_on_local_gpus: bool = False  # then the subprocess counts them
 

@@ -14,7 +14,7 @@ from expbench.launch.nccl import network_in
 from expbench.launch.task import task_of
 from expbench.results.migrate import outdated_definitions
 from expbench.results.records import JobRecords, Launch, LaunchRequest
-from expbench.results.schema import OPEN, Environment, Error, Status
+from expbench.results.schema import OPEN, Environment, Error, Memory, Result, Status
 from expbench.results.warnings import launches_added_elsewhere
 from expbench.sweep.batch_search import with_batch_size, with_batch_size_in
 from expbench.sweep.plan import PlannedJob
@@ -40,6 +40,7 @@ class JobHistory:
         self.result = self._blank = planned.blank
         self._commit = self.job.revision or commit
         self._environment: Environment | None = None
+        self._attempt: Result | None = None
         self._warnings: list[JobWarning] = []
         if planned.is_extended:
             self._restore(planned)
@@ -92,6 +93,10 @@ class JobHistory:
             command=with_batch_size_in(blank.command, size),
         )
 
+    def keep_memory_of(self, attempt: Result) -> None:
+        """For a job of train.batch_size=max whose smallest batch does not fit."""
+        self._attempt = attempt
+
     def has_saved(self, launch: Launch) -> bool:
         return launch != "verify" and self.directory.has_launch(launch, self.job.processes)
 
@@ -122,6 +127,9 @@ class JobHistory:
         if self._environment:
             result = with_environment(result, self.job, self._environment)
         self.result = self.task.summarize(result, self.job, self.directory, self.records)
+        if attempt := self._attempt:
+            self.result.out_of_memory = attempt.out_of_memory
+            self.result.memory = Memory(attempt.memory.peak_bytes)
         publish(self.result, self.directory)
 
     def _restore(self, planned: PlannedJob) -> None:

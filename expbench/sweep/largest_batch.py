@@ -79,12 +79,12 @@ def _end(history: JobHistory, smallest: Result) -> None:
         log = history.directory.log_file(error.rank or 0)
         if (own := history.directory.batch_search / smallest.name / "logs").is_dir():
             shutil.copytree(own, log.parent, dirs_exist_ok=True)  # error messages point there
+        history.keep_memory_of(smallest)
         return history.publish(smallest.status, error)
     if (peak := smallest.memory.peak_bytes) is None:
         message = "The peak memory could not be measured: give train.batch_size a number."
         return history.publish("failed", Error(None, message))
-    message = (
-        f"Even a batch of {smallest.name} takes {size(peak)}, which is over the limit: raise "
-        "tune.memory_gib, or use parallelism=fsdp or parallelism.checkpointing=all."
-    )
+    message = f"Even a batch of {smallest.name} takes {size(peak)}, which is over the limit"
+    message += ": raise tune.memory_gib." if history.job.tune.memory_gib else " of this device."
+    history.keep_memory_of(smallest)
     return history.publish("oom", Error(None, message))

@@ -39,6 +39,7 @@ def can_have_fixes(job: Job) -> bool:
 def measured_shortage(job: Job, result: Result) -> Shortage:
     """For a job that ran out of memory, or took more than tune.memory_gib."""
     shortage = shortage_of(job, _profile(job, result), result.overrides)
+    shortage.batch_may_grow = result.job.wants_largest_batch
     if job.tune.memory_gib and result.job.wants_largest_batch:
         shortage.peak_limit_bytes = round(job.tune.memory_gib * 2**30)
     if result.memory.peak_bytes:

@@ -11,7 +11,6 @@ import msgspec
 import psutil
 
 from expbench.config.hardware import Profile
-from expbench.config.keys import updated
 from expbench.config.profiles import any_cpu, gpu_like, gpu_named, with_links
 from expbench.config.schema import Data, Job
 from expbench.config.validate import hardware_profile
@@ -75,25 +74,6 @@ class Estimator:
         counting = progress.counting("Predicting", candidates, "set-ups")
         for _, index in zip(counting, chosen, strict=False):
             candidates[index].prediction = self._prediction(jobs[index], profile)
-        peaks = {n: x.predicted_bytes for n, x in enumerate(candidates) if x.predicted_bytes}
-        if peaks and min(peaks.values()) > limit:
-            space.roomier = self._roomier(jobs[min(peaks, key=peaks.__getitem__)], profile, limit)
-
-    def _roomier(self, job: Job, profile: Profile, limit: float) -> str | None:
-        """Looks for a number of ranks on which the job fits if it is sharded over all of them."""
-        samples = job.microbatch_size
-        for factor in (2, 4, 8, 16, 32, 64):
-            larger = updated(
-                job, {"world_size": factor * job.processes, "parallelism.data": "fsdp"}
-            )
-            microbatches = max(job.dims.pp, job.microbatches // factor)
-            total = samples * microbatches * larger.dims.batch
-            sizes = {"train.batch_size": samples * microbatches, "train.global_batch_size": total}
-            larger = updated(larger, sizes | {"train.microbatches": microbatches})
-            found = self._prediction(larger, with_links(profile))
-            if found and found.peak_bytes and found.peak_bytes <= limit:
-                return f"world_size={larger.processes} train.global_batch_size={total}"
-        return None
 
     def _prediction(self, job: Job, profile: Profile) -> Prediction | None:
         without_loader = replace(job, data=Data())  # so that more set-ups share an answer

@@ -11,7 +11,7 @@ from expbench.config.keys import as_dict, updated
 from expbench.config.schema import Job
 from expbench.config.warnings import JobWarning
 from expbench.results.directory import read_if_present, write_json
-from expbench.results.prediction import Prediction
+from expbench.results.prediction import Prediction, Remedy
 from expbench.results.schema import Status
 
 Content = TypeVar("Content")
@@ -38,6 +38,7 @@ EXCLUDED_BY_STATUS: dict[str, Exclusion] = {
     "skipped": "conflict",
     "cancelled": "too_long",
 }
+TOO_LARGE: tuple[Exclusion, ...] = ("oom", "over_limit", "needs_more", "predicted_too_large")
 NOT_COMPARABLE: tuple[Exclusion, ...] = ("other_model", "unknown_work")
 
 START = 0  # the index of the starting set-up among the candidates
@@ -76,7 +77,6 @@ class Space:
     verify: bool | None = None  # None: if there is the time and the memory
     fixed: list[str] = field(default_factory=list)  # the keys that the user set
     predicted_for: str | None = None  # the hardware, if nothing is to be launched
-    roomier: str | None = None  # overrides that are predicted to fit, if no candidate is
     unplanned: int = 0  # set-ups that the budget had no time to compose
     is_model_unknown: bool = False  # the space was built without inspecting it
     # The candidates whose loss may differ from the start's, because their microbatches do.
@@ -145,6 +145,10 @@ class TuningState:
     unverified: str | None = None  # why the winner was not verified
     lower_precision: list[str] = field(default_factory=list)  # in bf16, and the winner beside it
     no_lower_precision: str | None = None  # why none is offered
+    # If no set-up fits: the candidate that the fixes are for, and those.
+    fixed_set_up: int | None = None
+    fixes: list[Remedy] = field(default_factory=list)
+    fix_notes: list[str] = field(default_factory=list)
     # Of a script's changes.
     comparisons: list[Comparison] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)  # for lack of time

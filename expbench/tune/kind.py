@@ -18,6 +18,7 @@ from expbench.sweep.plan import PlannedJob, planned_jobs
 from expbench.sweep.progress import Progress
 from expbench.sweep.report.files import write_report
 from expbench.tune.files import Space, TuningState
+from expbench.tune.fixes import store_fixes
 from expbench.tune.outcome import Tuning
 from expbench.tune.report import tuning_document
 
@@ -54,6 +55,7 @@ class TuneKind(Kind):
     def conclude(self, ran: Sequence[PlannedJob], progress: Progress) -> None:
         """Only the winner goes to W&B."""
         tuning, folder = self.tuning(), self.root.path
+        store_fixes(tuning, folder, progress)
         write_report(list(tuning.results.values()), folder, tuning_document(tuning, folder))
         if tuning.state.is_finished and tuning.best:
             send_to_wandb([tuning.best], folder, progress.say)
@@ -127,4 +129,4 @@ class TuneKind(Kind):
             ]  # the rest may finish now
         elif state.budget_s:
             state.budget_s = max(state.budget_s, state.spent_s + _LEAST_LEFT * state.budget_s)
-        return replace(state, is_finished=False)
+        return replace(state, is_finished=False, fixed_set_up=None, fixes=[], fix_notes=[])

@@ -11,6 +11,7 @@ from typing import Any, get_args
 from expbench.compare.estimator import Ratio
 from expbench.export.settings import is_exportable
 from expbench.report.document import Answer, Charts, Document, Lines, PageOnly, Table, TextOnly
+from expbench.report.fixes import fixes_block
 from expbench.results.schema import Result
 from expbench.results.units import counted, figure, percent, size
 from expbench.results.warnings import NOISE
@@ -19,7 +20,7 @@ from expbench.sweep.report.wording import describe_verification
 from expbench.tune import gains
 from expbench.tune.chart import speed_against_memory
 from expbench.tune.comparable import loss_couples_samples
-from expbench.tune.files import START, Exclusion, Space, TuningState
+from expbench.tune.files import START, TOO_LARGE, Exclusion, Space, TuningState
 from expbench.tune.outcome import Tuning
 
 _ROWS, _CAUSES = 8, 3
@@ -80,9 +81,17 @@ def tuning_document(tuning: Tuning, folder: Path) -> Document:
     )
     summary = (
         Answer(list(_conclusions(tuning))),
+        _fixes(tuning),
         TextOnly(lambda: [Lines([*_next_step(tuning, folder), where_results_are(folder)])]),
     )
     return Document(body, summary, title=jobs.title, subtitle=jobs.subtitle)
+
+
+def _fixes(tuning: Tuning) -> Lines:
+    state, heading = tuning.state, []
+    if state.fixes and state.fixed_set_up is not None:
+        heading = [f"For {tuning.space.candidates[state.fixed_set_up].command}"]
+    return fixes_block(state.fixes, state.fix_notes, heading)
 
 
 def _next_step(tuning: Tuning, folder: Path) -> Iterator[str]:
@@ -131,6 +140,8 @@ def as_json(tuning: Tuning, folder: Path) -> dict[str, Any]:
         "changes": list(map(asdict, gains.shares(tuning))),
         "compile_payback_steps": gains.compile_payback_steps(tuning),
         "verified": bool(best and best.verification and best.verification.passed),
+        "fixes": state.fixes,
+        "fix_notes": state.fix_notes,
         "predicted_for": space.predicted_for,
         "finished": state.is_finished,
         "candidates": sum(not each.conflict for each in space.candidates),
@@ -328,8 +339,7 @@ def _predicted_winner(space: Space, winner: int) -> Iterator[str]:
 
 def _no_winner(tuning: Tuning) -> Iterator[str]:
     space, excluded = tuning.space, tuning.state.excluded
-    too_large = ("oom", "over_limit", "needs_more", "predicted_too_large")
-    large = [n for n, reason in excluded.items() if reason in too_large]
+    large = [n for n, reason in excluded.items() if reason in TOO_LARGE]
     undecided = _undecided(tuning)
     more_time = f" {_more_time(space)}" if undecided else ""
     if "unknown_work" in excluded.values():
@@ -352,9 +362,7 @@ def _no_winner(tuning: Tuning) -> Iterator[str]:
         yield f"  The closest is {label}, which {how} {size(peaks[closest])}."
         if space.memory_gib and peaks[closest] > space.memory_gib * 2**30:
             yield f"  It would fit in tune.memory_gib={_HEADROOM * peaks[closest] / 2**30:.3g}."
-    if space.roomier:
-        yield f"  With {space.roomier}, one that uses fsdp is predicted to fit."
-    elif not peaks:
+    if not peaks and not tuning.state.fixes:
         yield "  Each that was tried ran out of memory: try more ranks, or a smaller batch."
 
 
