@@ -1,5 +1,6 @@
 """Private state of transformers."""
 
+import copy
 from typing import Any
 
 from torch import nn
@@ -16,3 +17,13 @@ def mark_uninitialized(model: nn.Module) -> None:
     for module in model.modules():
         for holder in (module, *module.parameters(recurse=False)):
             vars(holder).pop("_is_hf_initialized", None)
+
+
+def built_from_config(
+    cls: Any, config: Any, dtype: Any, attention: str | None, arguments: dict[str, Any]
+) -> Any:
+    """The model that `cls.from_pretrained` would give, before it loads any weights."""
+    options = {"attn_implementation": attention} if attention else {}
+    if dtype != "auto":
+        options["dtype"] = dtype
+    return cls._from_config(copy.deepcopy(config), **options, **arguments)

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from expbench.launch.protocol import Start
@@ -15,13 +15,17 @@ from expbench.launch.protocol import Start
 _MIN_ABANDONED_S = 10  # a folder is locked a moment after it is made
 
 
+def launch_scratch(token: str, start: Start) -> AbstractContextManager[Path]:
+    return scratch_folder(f"{token}-{start.store[1]}-{start.ranks_on_host[0]}")
+
+
 @contextmanager
-def launch_scratch(token: str, start: Start) -> Iterator[Path]:
+def scratch_folder(name: str) -> Iterator[Path]:
     """Also deletes the scratch folders that killed runners have left."""
     parent, prefix = Path(tempfile.gettempdir()).resolve(), f"expbench-on-{platform.node()}-"
     for other in parent.glob(f"{prefix}*"):
         _remove_if_abandoned(other)
-    folder = parent / f"{prefix}{token}-{start.store[1]}-{start.ranks_on_host[0]}"
+    folder = parent / f"{prefix}{name}"
     folder.mkdir(0o700, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid():
         raise PermissionError(f"{folder} belongs to another user")

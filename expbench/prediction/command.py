@@ -3,11 +3,14 @@
 import os
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from expbench.config.commands import split_command
 from expbench.config.errors import ConfigError, Conflict
 from expbench.config.hardware import Profile
 from expbench.config.hydra.compose import Composed, Composer, own_hydra_state
@@ -18,6 +21,8 @@ from expbench.config.validate import hardware_profile
 from expbench.config.warnings import unused_setting
 from expbench.hardware.devices import is_same_device
 from expbench.launch.task import task_of
+from expbench.prediction.commands.jobs import Scripts
+from expbench.prediction.events import Unmodelled
 from expbench.prediction.resolve import resolve_for
 from expbench.results.collection import load
 from expbench.results.prediction import Prediction
@@ -33,11 +38,14 @@ _NOT_PREDICTED = (
     *("train.allreduce_input", "train.cudnn_benchmark", "train.cudnn_tf32", "compiler.dynamic"),
     "train.channels_last",
     *("parallelism.static_graph", "parallelism.find_unused_parameters", "cluster", "tune"),
+    "script.patience_s",
 )
 _PREDICTED = tuple(
     f"cluster.{name}"
     for name in ("gpus_per_node", "ranks_per_node", "threads_per_rank", "peak_tflops")
 )
+_OF_SCRIPTS = ("env.", "cluster.startup_timeout_s")  # which act on the run without weights
+_PREDICTOR = "expbench.prediction.predictor"
 
 
 @dataclass
@@ -51,12 +59,14 @@ def predict(
 ) -> list[Prediction]:
     """Predicts one job, or a sweep if an override lists several values, and launches nothing.
 
+    A user's command follows "--".
     Raises ConfigError for bad input. A job that cannot be predicted says why in its `error`.
     """
     words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    words, command = split_command(words)
     settings = [word for word in words if word not in ("-m", "--multirun")]
     with own_hydra_state():
-        composer = Composer(config_dir=os.fspath(config_dir) if config_dir else None)
+        composer = Composer(config_dir=config_dir and os.fspath(config_dir), command=command)
         return forecast(composed_jobs(composer, settings)).predictions
 
 
@@ -72,8 +82,7 @@ def forecast(jobs: Sequence[Composed]) -> Forecast:
     _raise_if_all_skipped([blank for *_, blank in planned])
     folders = dict.fromkeys(job.predict.anchor for job, *_ in planned)
     anchors = {folder: _read_anchors(folder) for folder in folders}
-    # This imports torch, which takes seconds, so it waits until the jobs are known to be valid.
-    predictor = import_module("expbench.prediction.predictor").Predictor()
+    predictor = _predictor(*next(each[:2] for each in planned if each[2].status == "ok"))
     predictions = []
     for job, profile, blank in planned:
         if blank.status == "ok":
@@ -93,6 +102,16 @@ def forecast(jobs: Sequence[Composed]) -> Forecast:
     return Forecast(predictions, [result for each in anchors.values() for result in each])
 
 
+def _predictor(first: Job, profile: Profile) -> Any:
+    """Importing torch takes seconds. It waits for valid jobs, and a script can run meanwhile."""
+    scripts = Scripts()
+    if not first.has_workload:
+        with ThreadPoolExecutor(1) as pool, suppress(Unmodelled):  # that is raised again later
+            pool.submit(import_module, _PREDICTOR)
+            scripts.untouched(first, profile)
+    return import_module(_PREDICTOR).Predictor(scripts)
+
+
 def _plan(composed: Composed) -> tuple[Job, Profile, Prediction]:
     job, overrides = composed.job, dict(map(parse_override, composed.overrides))
     if not job.hardware:
@@ -108,11 +127,11 @@ def _plan(composed: Composed) -> tuple[Job, Profile, Prediction]:
         overrides=overrides, status="ok", hardware=profile.name, model=job.model.label
     )
     try:
-        if job.task != "train" or job.revision:
+        if job.task not in ("train", "script") or job.revision:
             what = "Another revision" if job.revision else f"task={job.task}"
             raise Conflict(
                 f"{what} cannot be predicted: predict needs a model that it can build here, as "
-                "from model= or model.factory=."
+                "from model= or model.factory=, or a command."
             )
         if job.wants_largest_batch:
             raise Conflict("train.batch_size=max takes launches: list the sizes to predict.")
@@ -133,6 +152,7 @@ def _warnings(job: Job, overridden: Collection[str]) -> Iterator[str]:
         key
         for key in overridden
         if key not in (*_PREDICTED, "cluster")
+        and (job.has_workload or not key.startswith(_OF_SCRIPTS))
         and any(f"{key}.".startswith(f"{x}.") for x in _NOT_PREDICTED)
     ]
     for warning in check_job(job, overridden):
@@ -145,11 +165,11 @@ def _read_anchors(folder: str | None) -> list[Result]:
     if folder is None:
         return []
     results = load(Path(folder).expanduser())
-    trained = [x for x in results if x.job.task == "train" and not x.job.revision]
+    trained = [x for x in results if x.job.task in ("train", "script") and not x.job.revision]
     timed = [each for each in trained if each.status == "ok" and each.step_ms]
     if not timed:
         raise ConfigError(
-            f"predict.anchor={folder} has no finished job of task=train, without a revision."
+            f"predict.anchor={folder} has no finished training job, without a revision."
         )
     return timed
 
@@ -172,6 +192,9 @@ def _anchor_scale(
             f"hardware={profile.name}: use the profile of that device, or calibrate it."
         )
     alike = [each for each in usable if each.job.model.label == job.model.label]
+    # An anchor's command is run too, so it has to be the script that was asked for.
+    if not alike and not (usable := [each for each in usable if each.job.has_workload]):
+        raise Conflict(f"predict.anchor measured another script than {job.model.label}.")
     if not alike:
         label = usable[0].job.model.label
         blank.warnings.append(f"The anchor is a run of {label}, whose error may not be this job's.")

@@ -9,25 +9,25 @@ from expbench.config.hardware import Profile
 from expbench.config.schema import Job
 from expbench.measure.meters.timeline import CATEGORIES
 from expbench.prediction import caveats
+from expbench.prediction.commands.jobs import Scripts
+from expbench.prediction.commands.wording import describe
 from expbench.prediction.events import Recording, Unmodelled
 from expbench.prediction.fit import add_fit
 from expbench.prediction.kernels import Kernels
+from expbench.prediction.ranges import RANGE, RANGE_IF_MEASURED
 from expbench.prediction.recording.microbatch import one_microbatch, with_stages_of
 from expbench.prediction.recording.record import record
 from expbench.prediction.simulator import simulate
 from expbench.results.prediction import BREAKDOWN, Prediction
 from expbench.train.engine.support import own_step_conflicts
 
-# Measured over predicted time, from the 10th to the 90th percentile of the validation runs in
-# docs/prediction.md. Each is predicted with its source left out of the fit.
-RANGE, RANGE_IF_MEASURED = (0.83, 1.22), (0.86, 1.17)  # the second, after one factor a source
-
 
 class Predictor:
     """Keeps its recordings, which the jobs of a sweep mostly share."""
 
-    def __init__(self) -> None:
+    def __init__(self, scripts: Scripts | None = None) -> None:
         self._recordings: dict[str, Recording | Conflict | Unmodelled] = {}
+        self.scripts = scripts or Scripts()
 
     def recording(self, job: Job) -> Recording:
         recording = self._recorded(small := one_microbatch(job))
@@ -35,7 +35,10 @@ class Predictor:
         return recording if has_enough_segments else self._recorded(with_stages_of(job, small))
 
     def step_ms(self, job: Job, profile: Profile) -> float:
-        return 1000 * simulate(job, profile, self.recording(job))[0].device
+        if job.has_workload:
+            return 1000 * simulate(job, profile, self.recording(job))[0].device
+        like, recording, _ = self.scripts.simulated(job, profile)
+        return 1000 * simulate(like, profile, recording)[0].device
 
     def anchor_scale(self, anchors: Sequence[tuple[Job, float]], profile: Profile) -> float:
         """Measured over predicted time, for jobs with their measured times."""
@@ -47,8 +50,15 @@ class Predictor:
     def predict(
         self, job: Job, profile: Profile, blank: Prediction, scale: float | None = None
     ) -> Prediction:
+        has_samples = True
         try:
-            recording = self.recording(job)
+            if job.has_workload:
+                recording = self.recording(job)
+            else:
+                job, recording, setup = self.scripts.simulated(job, profile)
+                script = job.script
+                has_samples = any((setup.samples, script.samples_per_rank, script.samples_per_step))
+                blank = replace(blank, world_size=job.processes, description=describe(job, setup))
             if recording.has_own_step:
                 for reason in own_step_conflicts(job):
                     raise Conflict(reason)
@@ -74,6 +84,8 @@ class Predictor:
         )
         add_fit(prediction, timelines, job, profile)
         _add_throughput(prediction, step_ms / 1000, job, profile, recording)
+        if not has_samples:
+            prediction.samples_per_s = None
         return prediction
 
     def _recorded(self, small: Job) -> Recording:

@@ -7,6 +7,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from expbench.compat.script_changes import hide_checkpoint_from_compiler, wrap_call
+from expbench.config.limits import SELECTIVE
 from expbench.models.repeated_blocks import repeated_blocks
 from expbench.script.changes.base import Change, Script
 from expbench.script.changes.hooks import for_each_model
@@ -44,14 +45,19 @@ def checkpoint_blocks(every: int, **options: Any) -> None:
     for_each_model(wrap_blocks)
 
 
+def checkpoint_selectively(policy: Any, every: int) -> None:
+    """Recomputes every block in backward, except for its attention and every nth matmul."""
+    checkpoint_blocks(1, context_fn=partial(policy, every))
+
+
 class Checkpointing(Change):
     key, place = "parallelism.checkpointing", "checkpoint"
 
     def call(self) -> partial[Any]:
-        if self.value == "selective":
+        if self.value in SELECTIVE:
             from expbench.train.parallel.checkpointing import keep_matmuls  # needs torch 2.4
 
-            return partial(checkpoint_blocks, 1, context_fn=keep_matmuls)
+            return partial(checkpoint_selectively, keep_matmuls, SELECTIVE[self.value])
         return (
             partial(checkpoint_blocks, self.value)
             if self.value
@@ -59,7 +65,7 @@ class Checkpointing(Change):
         )
 
     def apply(self) -> None:
-        if self.value == "selective":
+        if self.value in SELECTIVE:
             from expbench.compat.ranges import hide_ranges_from_selective_checkpoints
 
             hide_ranges_from_selective_checkpoints()

@@ -56,6 +56,17 @@ def writable_caches(temporary: Path, project: Collection[Path]) -> Iterator[Path
                 yield from _own_parts(folder, layout)[0]
 
 
+def without_dataset_caches(folders: list[Path]) -> list[Path]:
+    """Keeps the hub's downloads, even if they were writable only as a part of HF_HOME."""
+    home = Path(os.environ.get("HF_HOME") or cache_folder() / "huggingface").expanduser().resolve()
+    datasets = Path(os.environ.get("HF_DATASETS_CACHE") or home / "datasets").expanduser().resolve()
+    kept = [x for x in folders if not (x.is_relative_to(datasets) or datasets.is_relative_to(x))]
+    if home in folders and home not in kept:
+        (home / "hub").mkdir(exist_ok=True)
+        kept.append((home / "hub").resolve())
+    return kept
+
+
 def _own_parts(folder: Path, layout: Layout) -> tuple[list[Path], bool]:
     """The library's own folders inside `folder`, and whether it holds nothing else."""
     parts: list[Path] = []

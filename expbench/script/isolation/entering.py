@@ -5,7 +5,7 @@ import multiprocessing.util
 import os
 import re
 import tempfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from expbench.config.errors import ConfigError
@@ -13,7 +13,7 @@ from expbench.config.schema import Job
 from expbench.launch.rank_info import NodeLaunch
 from expbench.results.directory import RunDirectory
 from expbench.script.isolation import landlock, namespace
-from expbench.script.isolation.caches import keep_new_entries
+from expbench.script.isolation.caches import keep_new_entries, without_dataset_caches
 from expbench.script.isolation.overlay import Layer
 from expbench.script.isolation.paths import LaunchPaths, launch_paths
 
@@ -92,9 +92,24 @@ def enter(job: Job, node: NodeLaunch) -> Isolation:
     try:
         layers = namespace.enter(paths, scratch)
     except OSError as error:
-        _refuse_writes(paths, job, node, namespace_error := str(error.strerror))
+        namespace_error = str(error.strerror)
+        _refuse_writes(paths, scratch, _output_folders(job, directory), namespace_error)
         return Isolation(directory, scratch, namespace_error=namespace_error)
     return Isolation(outside, scratch, layers, caches=caches)
+
+
+def enter_without_weights(job: Job, scratch: Path) -> Isolation:
+    """Like `enter`, for a script that is predicted, and whose tensors hold made-up values."""
+    paths, isolation = launch_paths(job, scratch), Isolation(RunDirectory(scratch), scratch)
+    if Path("/") in paths.writable:
+        return isolation
+    # A real run would reuse what Dataset.map has computed from those values.
+    paths = replace(paths, writable=without_dataset_caches(paths.writable))
+    try:
+        return replace(isolation, layers=namespace.enter(paths, scratch))
+    except OSError as error:
+        _refuse_writes(paths, scratch, [], namespace_error := str(error.strerror))
+        return replace(isolation, namespace_error=namespace_error)
 
 
 def _from_outside(folder: Path) -> Path:
@@ -102,26 +117,31 @@ def _from_outside(folder: Path) -> Path:
     return Path(f"/proc/self/fd/{os.open(folder, os.O_RDONLY)}")
 
 
-def _refuse_writes(paths: LaunchPaths, job: Job, node: NodeLaunch, namespace_error: str) -> None:
+def _output_folders(job: Job, directory: RunDirectory) -> list[Path]:
+    """Not the whole run directory, which may also hold the user's files."""
+    folders = [directory.samples]
+    if job.profiler.trace:
+        folders.append(directory.traces)
+    if job.profiler.memory and job.device == "cuda":
+        folders.append(directory.snapshot_file(0).parent)
+    return folders
+
+
+def _refuse_writes(
+    paths: LaunchPaths, scratch: Path, outputs: list[Path], namespace_error: str
+) -> None:
     def not_started(landlock_error: str) -> ConfigError:
         reasons = {"namespace_error": namespace_error, "landlock_error": landlock_error}
         return ConfigError(_NOT_ISOLATED.format(**reasons))
 
-    assert node.scratch is not None
     if any(folder.is_relative_to("/dev") for folder in paths.project):
         raise not_started("cannot protect a project in /dev/shm")
-    # Do not allow the whole run directory: it may also hold the user's files.
-    directory, temporary = node.directory, node.scratch / "tmp"
-    own = [temporary, directory.samples]
-    if job.profiler.trace:
-        own.append(directory.traces)
-    if job.profiler.memory and job.device == "cuda":
-        own.append(directory.snapshot_file(0).parent)
-    for folder in own:
+    temporary = scratch / "tmp"
+    for folder in (temporary, *outputs):
         folder.mkdir(exist_ok=True)
     sockets = Path(multiprocessing.util.get_temp_dir())  # for a DataLoader's workers
     try:
-        landlock.allow_writes_only_in([*paths.writable, *own, node.scratch, sockets])
+        landlock.allow_writes_only_in([*paths.writable, *outputs, scratch, sockets])
     except OSError as error:
         raise not_started(f"is not available ({error.strerror})") from None
     os.environ["TMPDIR"] = tempfile.tempdir = str(temporary)

@@ -1,0 +1,147 @@
+"""Giving a script fake weights, and CPU tensors where it asks for CUDA ones."""
+
+import inspect
+import math
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from expbench.compat.fake_weights import convert_parameters_in_place
+from expbench.compat.weightless import FakeTensor, FakeTensorMode
+from expbench.script.checking.places import is_users
+
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+_MAX_REAL_ELEMENTS = 2**20
+_CUDA = torch.device("cuda", 0)
+# What the user's own code reads of any tensor. Libraries must see the truth, or they would call
+# CUDA's kernels.
+_ON_CUDA = {Tensor.device.__get__: _CUDA, Tensor.is_cuda.__get__: True}  # type: ignore[attr-defined]
+
+
+class FakeTensors(TorchFunctionMode):
+    """Fake CUDA tensors would fail in a CPU build of torch, so all tensors stay on the CPU."""
+
+    def __init__(self, fake_mode: FakeTensorMode, fakes_cuda: bool) -> None:
+        super().__init__()
+        self.fake_mode, self._fakes_cuda = fake_mode, fakes_cuda
+        self.has_asked_for_cuda = False
+        self.on_gpu = WeakIdKeyDictionary()  # the real tensors that the script has moved there
+        self._replacements = WeakIdKeyDictionary()
+        register_module_parameter_registration_hook(self._replace_parameter)
+        convert_parameters_in_place(self.fake_like)
+
+    def fake_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        shape, strides = tensor.shape, tensor.stride()
+        with self.fake_mode:
+            return torch.empty_strided(shape, strides, dtype=dtype or tensor.dtype, device="cpu")
+
+    def _replace_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        """One that is tied must be replaced by the same again, and a lazy one has no shape yet."""
+        if isinstance(parameter, FakeTensor) or is_lazy(parameter):
+            return None
+        if parameter not in self._replacements:
+            fake = nn.Parameter(self.fake_like(parameter), parameter.requires_grad)
+            vars(fake).update(vars(parameter))
+            self._replacements[parameter] = fake
+        return self._replacements[parameter]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name == "__get__":
+            is_told = self._fakes_cuda and func in _ON_CUDA and self._is_on_gpu(args[0])
+            if is_told and is_users(next(_callers()).f_code.co_filename):
+                return _ON_CUDA[func]
+            return func(*args)
+        if args and isinstance(args[0], FakeTensor) and name in _WITHOUT_DATA:
+            return _WITHOUT_DATA[name](self, *args, **kwargs)
+        is_for_cuda = False
+        if self._fakes_cuda and (name in ("to", "cuda", "type", "pin_memory") or kwargs):
+            if name == "pin_memory":
+                return args[0]
+            func, args, kwargs, is_for_cuda = _on_cpu(func, name, args, kwargs)
+            self.has_asked_for_cuda |= is_for_cuda
+        if func in _FACTORIES and _is_large(args, kwargs) and (is_for_cuda or _is_in_a_module()):
+            with self.fake_mode:
+                return func(*args, **kwargs)
+        output = func(*args, **kwargs)
+        if is_for_cuda and type(output) is Tensor and not output.requires_grad:
+            # A new object, which is dropped when the copy on the GPU would be.
+            self.on_gpu[output := output.detach()] = True
+        return output
+
+    def _is_on_gpu(self, tensor: Tensor) -> bool:
+        return self.has_asked_for_cuda and (isinstance(tensor, FakeTensor) or tensor in self.on_gpu)
+
+    def _copy(self, tensor: Tensor, memo: Any) -> Tensor:
+        """Copying a fake tensor would also copy its mode, and two modes do not mix."""
+        fake = self.fake_like(tensor)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(fake, tensor.requires_grad)
+        return fake
+
+    def _address(self, tensor: Tensor) -> int:
+        """accelerate tells parameters apart by their addresses. Others might read from them."""
+        is_accelerate = next(_callers()).f_globals["__name__"].startswith("accelerate.")
+        return id(tensor) if is_accelerate else 0
+
+    def _ones(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """For a value that is read to be logged."""
+        import numpy as np  # which the script has, if it gets here
+
+        dtype = str(tensor.dtype).removeprefix("torch.").replace("bfloat16", "float32")
+        return np.broadcast_to(np.ones((), dtype), tensor.shape)
+
+
+_WITHOUT_DATA: dict[str, Any] = {
+    "__deepcopy__": FakeTensors._copy,
+    "data_ptr": FakeTensors._address,
+    "numpy": FakeTensors._ones,
+    "__array__": FakeTensors._ones,
+    "__format__": lambda mode, tensor, spec: format(1.0 if spec else "fake", spec),
+}
+
+
+def _on_cpu(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, bool]:
+    """The same call for the CPU, and whether it was for a GPU."""
+    if name == "cuda":
+        return Tensor.to, (args[0], "cpu"), {}, True
+    kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
+    if func is not torch.device and _is_cuda(kwargs.get("device")):
+        return func, args, kwargs | {"device": "cpu"}, True
+    if name == "to" and len(args) > 1 and _is_cuda(args[1]):
+        return func, (args[0], "cpu", *args[2:]), kwargs, True
+    return func, args, kwargs, False
+
+
+def _is_cuda(device: object) -> bool:
+    if isinstance(device, str | torch.device):
+        return str(device).startswith("cuda")
+    return type(device) is int
+
+
+def _is_large(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Only floating-point tensors are faked: the values of others are likely to be read."""
+    shape = kwargs.get("size") or (args[0] if args and not isinstance(args[0], int) else args)
+    dtype = kwargs.get("dtype") or torch.float32
+    return dtype.is_floating_point and math.prod(shape) > _MAX_REAL_ELEMENTS
+
+
+def _is_in_a_module() -> bool:
+    """Whether a module's constructor is running."""
+    constructors = (x for x in _callers() if x.f_code.co_name == "__init__")
+    return any(isinstance(x.f_locals.get("self"), nn.Module) for x in constructors)
+
+
+def _callers() -> Iterator[FrameType]:
+    frame = inspect.currentframe()
+    while frame:
+        if frame.f_globals is not globals():
+            yield frame
+        frame = frame.f_back
