@@ -58,6 +58,10 @@ def _run(path: Path, reading: "Reading") -> Analysis | None:
 
     directory = RunDirectory(path)
     result = directory.read_result()
+    if result.status == "oom":
+        from expbench.diagnose.memory.jobs import analyze_failure
+
+        return analyze_failure(result, path.resolve().name)
     diagnosis = diagnose_job(directory, result, task_of(result.job), reading)
     return diagnosis_document(diagnosis, path.resolve().name), diagnosis
 

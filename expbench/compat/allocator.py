@@ -1,6 +1,5 @@
 """Allocation events, from the profiler's event tree and from CUDA's memory history."""
 
-import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -48,5 +47,5 @@ def record_cuda_history_from_the_start() -> None:
     torch.cuda._lazy_call(lambda: record_cuda_history(True))
 
 
-def cuda_snapshot() -> bytes:
-    return pickle.dumps(torch.cuda.memory._snapshot())
+def cuda_snapshot() -> dict[str, Any]:
+    return torch.cuda.memory._snapshot()

@@ -1,8 +1,7 @@
 """Turning a rank's exception or exit code into a Failure with a helpful message."""
 
-import re
+import resource
 import signal
-from contextlib import suppress
 from pathlib import Path
 
 from expbench.config.schema import Job
@@ -12,7 +11,9 @@ from expbench.launch.raised import Raised
 from expbench.launch.task import task_of
 from expbench.results.directory import last_lines
 from expbench.results.schema import Error, Status
+from expbench.results.units import size
 from expbench.system.errors import is_out_of_memory
+from expbench.system.memory import UNSEEN_AFTER_A_KILL, memory_limits
 
 _MAX_MESSAGE = 2000
 _TIMED_OUT = ("timed out waiting", "collective operation timeout", "application timeout")
@@ -43,8 +44,7 @@ def describe_exit(log: Path, rank: int, exit_code: int, was_oom_kill: bool, job:
     The failure has `at=0`, so that it sorts before the exceptions that other ranks reported.
     """
     if exit_code == -signal.SIGKILL and was_oom_kill:
-        message = "The kernel killed the rank, because its node or job ran out of memory."
-        return Failure("oom", Error(rank, message + _fix("oom", job)), at=0.0)
+        return Failure("oom", Error(rank, _describe_kill() + _fix("oom", job)), at=0.0)
     if exit_code >= 0:
         message = f"The rank exited with status {exit_code} before it had finished."
     else:
@@ -64,6 +64,15 @@ def describe_exit(log: Path, rank: int, exit_code: int, was_oom_kill: bool, job:
     return Failure(status, Error(rank, message), 0.0, _is_broken_connection(reason), has_aborted)
 
 
+def _describe_kill() -> str:
+    largest = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return (
+        "The kernel killed the rank, because its node or job ran out of memory. The largest of its "
+        f"ended processes had reached {size(largest)}, and the limit for all of them is "
+        f"{size(min(memory_limits()))}.\n  {UNSEEN_AFTER_A_KILL}"
+    )
+
+
 def _fix(status: Status, job: Job) -> str:
     """A line to append to the message."""
     if status == "timeout":
@@ -71,13 +80,6 @@ def _fix(status: Status, job: Job) -> str:
     if status == "oom" and (fix := task_of(job).out_of_memory_fix(job)):
         return f"\n  {fix}"
     return ""
-
-
-def kernel_oom_kills() -> int:
-    with suppress(OSError):
-        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(count[1])
-    return 0
 
 
 def _is_broken_connection(text: str) -> bool:

@@ -35,6 +35,8 @@ class Preloader:
         modules = [name for name in modules if name.startswith("expbench.")]
         if job.model.library == "hf":
             modules.append("transformers.modeling_layers")
+        if job.model.lora.rank:
+            modules.append("peft")
         if job.compiler.backend and job.device == "cpu":  # on a GPU, it may initialize the device
             modules.append("expbench.compat.backends")
         self.preload(modules)

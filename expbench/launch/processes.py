@@ -17,13 +17,14 @@ import psutil
 
 from expbench.config.secret_variables import mask_for
 from expbench.launch import rank
-from expbench.launch.failures import describe_exit, kernel_oom_kills
+from expbench.launch.failures import describe_exit
 from expbench.launch.heartbeat import Heartbeat
 from expbench.launch.logs import RankLog
 from expbench.launch.protocol import Done, Failure, RankReport, Stacks, TimedOut
 from expbench.launch.rank_info import NodeLaunch, RankInfo
 from expbench.launch.stacks import STACK_TIMEOUT_S, Asked, ask_all, collect_stacks
 from expbench.launch.task import task_of
+from expbench.system.memory import kernel_oom_kills
 
 _GRACE_PERIOD_S = 0.2
 _ORPHAN_TIMEOUT_S = 3.0

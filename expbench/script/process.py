@@ -20,12 +20,13 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 import torch.distributed as dist
 
-from expbench.compat.allocator import cuda_snapshot, record_cuda_history_from_the_start
+from expbench.compat.allocator import record_cuda_history_from_the_start
 from expbench.config.schema import Job
 from expbench.launch.flight_recorder import serve_collectives
 from expbench.launch.heartbeat import STACK_SIGNAL
 from expbench.launch.peers import Peers
 from expbench.launch.raised import raised
+from expbench.measure.out_of_memory import MemoryExplainer, before_exit_in_a_handler
 from expbench.script.isolation.sharing import NodeExchange, exchange_at_barriers
 from expbench.script.link import AgentLink, Identity, Setup, Shared
 from expbench.script.observer import Observer
@@ -62,8 +63,10 @@ class ObservedProcess:
         self._share_activity()
         os.register_at_fork(after_in_child=self._disconnect)
         self._print_exception, sys.excepthook = sys.excepthook, self._on_exception
-        self._takes_snapshots = job.profiler.memory and job.device == "cuda"
-        if self._takes_snapshots:  # so that running out of memory in the first step is explained
+        self._explainer = MemoryExplainer()
+        self._observer.events.before_first_forward = self._explainer.lines.start
+        before_exit_in_a_handler(self._explain)
+        if job.profiler.memory and job.device == "cuda":  # a failure then has a timeline too
             record_cuda_history_from_the_start()
         if len(setup.first_ranks) > 1:
             exchange_at_barriers(self._node_exchange, job.processes, lambda: not self._measurement)
@@ -76,13 +79,16 @@ class ObservedProcess:
         self, error: BaseException, print_it: Callable[[], object], is_fatal: bool = True
     ) -> None:
         """The agent quotes what the script printed before its traceback."""
-        if self._takes_snapshots and isinstance(error, torch.cuda.OutOfMemoryError):
-            self.agent.save_snapshot(cuda_snapshot())
+        self._explain(error)
         flush_output()
         output_end = self.agent.log_size()
         print_it()
         flush_output()
         self.agent.failed(raised(error), output_end, is_fatal)
+
+    def _explain(self, error: BaseException) -> None:
+        if snapshot := self._explainer.explain(error):
+            self.agent.save_snapshot(snapshot)
 
     def _connect(self) -> AgentLink:
         """Also gives the agent the means to look into this process while it hangs."""
@@ -122,6 +128,8 @@ class ObservedProcess:
         """Nothing is raised into the script, which might catch it and train on."""
         try:
             if self._measurement is None:
+                self._observer.events.before_first_forward = None
+                self._explainer.lines.stop()
                 self._measurement = self._join()
             self._shared.steps += 1
             if self._measurement.advance(record):

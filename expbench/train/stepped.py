@@ -71,6 +71,10 @@ class SteppedTask(Task[TrainLaunch]):
         if records.verification:
             result = with_verification(result, records.verification)
         result = summarize(result, job, records.launches)
+        if result.status == "oom" and result.error:
+            from expbench.diagnose.memory.jobs import out_of_memory_of  # late, as below
+
+            result = replace(result, out_of_memory=out_of_memory_of(directory, result.error))
         if not (records.launches and job.profiler.trace) or result.status in OPEN:
             return result
         # Imported late, because numpy would slow down `status` and every config error.

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from expbench.diagnose.hangs import Hang
 from expbench.diagnose.trace.reading import Reading
-from expbench.watch.findings.failures import out_of_memory, record_warnings, why_no_steps
+from expbench.results.memory import MemoryDiagnosis
+from expbench.watch.findings.failures import record_warnings, why_no_steps
 from expbench.watch.findings.hangs import Episode, diagnose_episode, find_episodes, hang_finding
+from expbench.watch.findings.out_of_memory import killed_for_memory, out_of_memory, predict_command
 from expbench.watch.findings.search import Search
 from expbench.watch.findings.traces import add_trace, trace_folders
 from expbench.watch.goodput import AttemptTime, attempt_time, goodput
@@ -48,19 +50,24 @@ def analyze_run(
     scans = {each: _scan(each, history) for each in run.attempts if each.steps and reads_steps}
     findings, hung = list[WatchFinding](), list[Attempt]()
     hang: Hang | None = None
-    stacks = list[Stack]()
+    memory: MemoryDiagnosis | None = None
+    stacks, warnings = list[Stack](), list(record_warnings(run))
     for attempt in run.attempts:
         scan = scans.get(attempt)
         for finding in scan.findings if scan else ():
             if reading:
                 add_trace(finding, run.folder, attempt, reading)
             findings.append(finding)
-        findings += filter(None, [out_of_memory(attempt)])
+        if failure := out_of_memory(attempt, _forward_share(attempt, scan)):
+            findings.append(failure.finding)
+            memory = failure.memory
+            warnings += failure.warnings
         for episode in _hangs(run, attempt, scan):
             hang, stacks = diagnose_episode(episode, reading.workers if reading else 1)
             findings.append(hang_finding(episode, hang))
             if not episode.is_over:
                 hung.append(attempt)
+    findings += filter(None, [killed_for_memory(run, state)])
     if state.is_live and hung and hung[-1] is run.attempts[-1]:
         state = State("hung", "The job is hung.")
     state.message = " ".join([state.message, *why_no_steps(run, state)])
@@ -81,8 +88,11 @@ def analyze_run(
             for x in run.attempts
         ],
         traces=trace_folders(run),
-        warnings=list(record_warnings(run)),
+        warnings=warnings,
+        memory=memory,
     )
+    if any(finding.kind == "out_of_memory" for finding in findings):
+        analysis.predict_command = predict_command(run)
     return analysis, history
 
 
@@ -108,6 +118,13 @@ def _scan(attempt: Attempt, history: History) -> _Scan:
         is_pause |= job.most[name] > job.typical["step_ms"] / 2
     is_pause[0] = True  # start-up
     return _Scan(attempt_time(job, stalled_ms), speed, ranks, findings, is_pause)
+
+
+def _forward_share(attempt: Attempt, scan: _Scan | None) -> float | None:
+    """Of a step's time. On a GPU, the host's phases do not show that."""
+    speed = scan.speed if scan and attempt.lead.is_on_cpu else Speed()
+    forward_ms = speed.phases_ms.get("forward")
+    return forward_ms / speed.mean_step_ms if forward_ms and speed.mean_step_ms else None
 
 
 def _hangs(run: Run, attempt: Attempt, scan: _Scan | None) -> list[Episode]:

@@ -5,6 +5,7 @@
     ranks/ID.steps          for each process that took a step: one STEP record after another
     ranks/ID.jsonl          that process's events, one JSON object a line (see `Event`)
     ranks/ID.alive          its latest Alive, replaced every few seconds
+    ranks/ID.pickle         its tensors, as a memory snapshot, if it ran out of memory
     ranks/busy              replaced while some rank evaluates, saves or compiles for long
     ranks/exited            replaced when one of the first ranks has written its last record
     traces/NAME/*.json.gz   Chrome traces. Ranks that traced the same steps share the NAME
@@ -77,7 +78,11 @@ class Manifest(TypedDict):
     settings: Settings
 
 
-class Launch(TypedDict):
+class _LaunchOfLaterReleases(TypedDict, total=False):
+    oom_kills: int  # by the host's kernel while the command ran; they may be of other jobs
+
+
+class Launch(_LaunchOfLaterReleases):
     """Inside srun there is one for each task, and a requeue adds more."""
 
     id: str

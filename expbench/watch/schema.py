@@ -6,6 +6,7 @@ from typing import Literal
 from expbench.diagnose.hangs import Hang
 from expbench.diagnose.trace.difference import Difference
 from expbench.results.diagnosis import Finding
+from expbench.results.memory import MemoryDiagnosis
 
 Status = Literal["starting", "running", "hung", "finished", "failed", "killed", "ended"]
 Cause = Literal["data", "compute", "garbage_collection", "uneven_inputs"]
@@ -125,3 +126,5 @@ class WatchAnalysis:
     attempts: list[AttemptSummary]
     traces: list[TraceFolder]
     warnings: list[str]
+    memory: MemoryDiagnosis | None = None  # of the last time that a rank ran out of it
+    predict_command: str | None = None  # after that, or a kill for it: what prices the fixes

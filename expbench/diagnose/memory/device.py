@@ -1,5 +1,6 @@
 """The diagnosis of one device of one snapshot."""
 
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -82,7 +83,7 @@ def _add_failure(
         return
     if reserved is not None:
         memory.capacity_bytes = int(reserved[history.failure_position]) + failure.device_free
-    elif census:
+    elif census and not census.is_partial:
         memory.capacity_bytes = memory.held_bytes + census.cached_bytes + failure.device_free
 
 
@@ -119,6 +120,13 @@ def _notes(
     if census:
         if memory.device == "cpu" and memory.oom_phase == "backward":
             notes.append("Backward's own temporaries were freed by the error, and are not counted.")
+        if census.is_partial:
+            notes.append("Too little memory was left to list every tensor, so more was held.")
+        if census.cached_bytes >= (memory.oom_request_bytes or math.inf):
+            notes.append(
+                f"malloc had {size(census.cached_bytes)} free afterwards, in smaller blocks than "
+                "the request, or freed by the error."
+            )
         if memory.by_category["unknown"] and memory.device != "cpu":
             notes.append("What is unknown was held outside Python, or was freed by the error.")
         return notes

@@ -72,6 +72,7 @@ class Census(Struct):
     to_come_bytes: _Size = 0  # gradients and optimizer state that the step had yet to create
     world_size: Annotated[int, Meta(ge=1, le=1 << 24)] = 1
     is_sharded: bool = False
+    is_partial: bool = False
 
 
 @dataclass
@@ -170,21 +171,21 @@ def _read_history(
         if block.category in _LABELS:
             labels[index] = _LABELS[block.category]
 
-    start, end, size, address, stack = np.array(blocks, dtype=np.int64).reshape(-1, 5).T
-    if len(size) and not (size.min() >= 0 and size.sum(dtype=float) < 1 << 62):
+    starts, ends, sizes, addresses, numbers = np.array(blocks, dtype=np.int64).reshape(-1, 5).T
+    if sizes.min(initial=0) < 0 or sizes.sum(dtype=float) > 1 << 62:
         raise ValueError("a size is impossible")
     change = np.zeros(never + 1, dtype=np.int64)
-    np.add.at(change, start, size)
-    np.subtract.at(change, end, size)
+    np.add.at(change, starts, sizes)
+    np.subtract.at(change, ends, sizes)
     failure_stack = stacks.number(failure.frames if failure else None)
     return History(
         device=device,
         stacks=stacks.all(),
-        start=start,
-        end=end,
-        size=size,
-        address=address,
-        stack=stack,
+        start=starts,
+        end=ends,
+        size=sizes,
+        address=addresses,
+        stack=numbers,
         labels=labels,
         allocated=change[:-1].cumsum(),
         time_us=_times(events),

@@ -33,7 +33,7 @@ class Needs:
 
     @property
     def total(self) -> float:
-        return self.state + self.per_batch + self.fixed
+        return float(self.state + self.per_batch + self.fixed)
 
 
 def needs_at(

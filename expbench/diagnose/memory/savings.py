@@ -1,9 +1,11 @@
 """The changes that address the largest holders, and the memory that each would leave."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from expbench.diagnose.memory.findings import place
 from expbench.diagnose.memory.needs import Needs
 from expbench.results.memory import MemoryDiagnosis, Saving
 
@@ -24,7 +26,9 @@ class _Change(NamedTuple):
 def find_savings(needs: Needs, memory: MemoryDiagnosis) -> list[Saving]:
     """Those that may fit come first, by their cost. The others follow, by what they leave."""
     capacity = memory.capacity_bytes if memory.is_at_failure else None
-    limit = capacity and _HEADROOM * capacity
+    # Whatever the capacity seems to be, what was tried did not fit.
+    tried = memory.held_bytes + memory.oom_request_bytes if memory.oom_request_bytes else math.inf
+    limit = capacity and _HEADROOM * min(capacity, tried)
 
     def saving(kind: str, text: str, cost: str, left: Needs) -> Saving:
         may_fit = left.total <= limit if limit else None
@@ -32,7 +36,7 @@ def find_savings(needs: Needs, memory: MemoryDiagnosis) -> list[Saving]:
 
     changes = [
         change
-        for change in _changes(needs, limit)
+        for change in (*_releases(memory), *_changes(needs, limit))
         if change.apply(needs).total < (1 - _MIN_SHARE_SAVED) * needs.total
     ]
     savings = [saving(x.kind, x.text, x.cost, x.apply(needs)) for x in changes]
@@ -52,6 +56,18 @@ def find_savings(needs: Needs, memory: MemoryDiagnosis) -> list[Saving]:
         setting = Saving("expandable_segments", text, round(needs.total), "little", None, may_fit)
         savings.insert(len(savings) if may_fit is False else 0, setting)
     return savings
+
+
+def _releases(memory: MemoryDiagnosis) -> Iterator[_Change]:
+    """For the line that holds most of what training itself does not need."""
+    if site := next((x for x in memory.top_sites if x.category == "other"), None):
+        size = min(site.bytes, memory.by_category["other"])
+        yield _Change(
+            "release",
+            f"Keep less from {place(site)}, which is neither the model's state nor for backward",
+            "none, if it is not needed",
+            lambda x: replace(x, fixed=max(0, x.fixed - size)),
+        )
 
 
 def _changes(needs: Needs, limit: float | None) -> Iterator[_Change]:

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import torch
-
 from expbench.launch.context import RankContext
 from expbench.measure.step import Step, Steps
 from expbench.results.records import RankRecord
@@ -49,8 +47,8 @@ class Meter(Generic[Measured]):
         """
         return None
 
-    def on_out_of_memory(self) -> None:
-        """Called instead of the remaining hooks if the device runs out of memory."""
+    def on_failure(self, error: Exception) -> None:
+        """Called instead of the remaining hooks. There may be no memory left."""
 
     @contextmanager
     def warn_on_error(self, record: RankRecord, missing: str, fix: str = "") -> Iterator[None]:
@@ -64,11 +62,11 @@ class Meter(Generic[Measured]):
 
 @contextmanager
 def watching(context: RankContext, kinds: Iterable[type[Meter[Any]]]) -> Iterator[list[Meter[Any]]]:
-    """Makes the meters that a launch wants, and tells them if it runs out of memory."""
+    """Makes the meters that a launch wants, and tells them if it fails."""
     meters = [kind(context) for kind in kinds if kind.is_wanted(context)]
     try:
         yield meters
-    except torch.cuda.OutOfMemoryError:
+    except Exception as error:
         for meter in meters:
-            meter.on_out_of_memory()
+            meter.on_failure(error)
         raise

@@ -4,6 +4,7 @@ An accelerator's allocator keeps statistics. The CPU's does not, so on CPU one e
 the profiler, which sees every allocation, including those of compiled code.
 """
 
+import pickle
 from abc import ABC, abstractmethod
 
 from expbench.compat.allocator import (
@@ -65,7 +66,7 @@ class PeakMeter(Meter[Measured], ABC):
         self._record_history(True)
         timeline = yield from self.timeline(step, record)
         if self._takes_snapshots:
-            self._write_snapshot()
+            self.context.services.save_snapshot(pickle.dumps(cuda_snapshot()))
         self._record_history(False)
         if self.device.type == "cpu":
             record.memory.peak_bytes = peak_bytes(timeline)
@@ -74,13 +75,6 @@ class PeakMeter(Meter[Measured], ABC):
         elif self._is_profiled:
             record.memory.timeline = timeline
 
-    def on_out_of_memory(self) -> None:
-        if self.job.profiler.memory and self.device.type == "cuda":
-            self._write_snapshot()
-
     def _record_history(self, is_on: bool) -> None:
         if self._takes_snapshots:
             record_cuda_history(is_on)
-
-    def _write_snapshot(self) -> None:
-        self.context.services.save_snapshot(cuda_snapshot())

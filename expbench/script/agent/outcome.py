@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from expbench.launch.failures import kernel_oom_kills
 from expbench.launch.protocol import Failure
 from expbench.launch.raised import Raised
 from expbench.script.agent.endings import Endings
 from expbench.script.agent.processes import Process
+from expbench.system.memory import kernel_oom_kills
 
 _EXIT_WAIT_S = 5.0  # for the command to exit, after one of its ranks has
 _CAUSE_WAIT_S = 1.0  # for the rank that has broken another's connection to report

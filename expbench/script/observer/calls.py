@@ -108,6 +108,9 @@ class CallWatcher:
             if events.check_weights:
                 events.check_weights()
             if is_grad_enabled():
+                if before := events.before_first_forward:
+                    events.before_first_forward = None
+                    before()
                 events.timer.enter(FORWARD)
                 step, usual = events.step, self._usual
                 if (

@@ -30,6 +30,7 @@ class Events:
         self.thread: int | None = get_ident()  # the one that trains
         # Looks for an update by hand. None once an optimizer has updated.
         self.check_weights: Callable[[], None] | None = None
+        self.before_first_forward: Callable[[], None] | None = None  # the first with gradients
         self.is_capturing = False
         self._capture: list[Event] = []  # the events of the graph being captured
         self._by_graph: WeakKeyDictionary[Any, list[Event]] = WeakKeyDictionary()

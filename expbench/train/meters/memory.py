@@ -6,9 +6,11 @@ from torch.profiler import record_function
 from expbench.compat.allocator import (
     recording_allocations,
 )
+from expbench.launch.context import RankContext
 from expbench.measure.meters.memory import PeakMeter
 from expbench.measure.meters.timeline import bytes_by_category, replay, storages
 from expbench.measure.optimizers import optimizer_state
+from expbench.measure.out_of_memory import MemoryExplainer
 from expbench.measure.step import Steps
 from expbench.models.longest import find_longest, may_vary_in_size
 from expbench.models.sources import Loaded
@@ -23,6 +25,10 @@ from expbench.train.parallel.mesh import gather_objects
 class MemoryMeter(PeakMeter[TrainStep]):
     """With a dataset, the peak is measured on its longest samples, even if no step drew them."""
 
+    def __init__(self, context: RankContext) -> None:
+        super().__init__(context)
+        self._explainer = MemoryExplainer()
+
     def before_parallelism(self, workload: Workload) -> None:
         self._profiles_a_step = self.profiles is not None
         self._may_vary = may_vary_in_size(workload, self.job)
@@ -34,6 +40,16 @@ class MemoryMeter(PeakMeter[TrainStep]):
             self._after_build_bytes = sum(resident_bytes(step, self.device).values())
         else:
             self._after_build_bytes = torch.accelerator.memory_allocated(self.device) or None
+        if self.job.train.warmup and self.job.train.mode != "forward":
+            self._explainer.lines.start()  # it stops at the first backward
+
+    def before_timed_steps(self) -> None:
+        self._explainer.lines.stop()
+        super().before_timed_steps()
+
+    def on_failure(self, error: Exception) -> None:
+        if snapshot := self._explainer.explain(error):
+            self.context.services.save_snapshot(snapshot)
 
     def profile(self, step: TrainStep, record: RankRecord) -> Steps[None]:
         self._longest = self._find_longest(step, record) if self._may_vary else None

@@ -1,30 +1,11 @@
-"""Running out of memory, and why a job has no steps."""
+"""Why a job has no steps, and what its records lack."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
 from expbench.results.diagnosis import describe_ranks
-from expbench.watch.reading.run import Attempt, Run
-from expbench.watch.schema import State, WatchFinding
-
-_MAX_MESSAGE = 400
-
-
-def out_of_memory(attempt: Attempt) -> WatchFinding | None:
-    errors = {
-        rank: error
-        for rank, process in attempt.ranks.items()
-        if (error := process.last("error")) and error["is_out_of_memory"]
-    }
-    if not errors:
-        return None
-    rank = min(errors, key=lambda each: (errors[each]["step"], errors[each]["at"]))
-    step = attempt.first_step + errors[rank]["step"]
-    text = " ".join(errors[rank]["message"].split())[:_MAX_MESSAGE] or errors[rank]["type"]
-    message = f"{describe_ranks(list(errors)).capitalize()} ran out of memory in step {step:,}: "
-    return WatchFinding(
-        kind="out_of_memory", message=message + text, rank=rank, ranks=sorted(errors), step=step
-    )
+from expbench.watch.reading.run import Run
+from expbench.watch.schema import State
 
 
 def why_no_steps(run: Run, state: State) -> Iterator[str]:

@@ -6,7 +6,6 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from ...system.errors import is_out_of_memory
+from ...system.memory import memory_limits
 from ...system.secrets import Mask, secrets_in
 
 _MAX_MESSAGE, _MAX_TRACEBACK = 2000, 20_000
 _RESIDENT = re.compile(rb"\n(VmRSS|RssFile):\s+(\d+)")
-_PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 
 def static_facts(launch: str | None) -> dict[str, Any]:
@@ -70,6 +69,14 @@ def error_facts(error: BaseException) -> dict[str, Any]:
     }
 
 
+def gpu_name() -> str | None:
+    """For a process that ends before its first step. It never initializes CUDA."""
+    with suppress(Exception):
+        if torch.cuda.is_initialized():
+            return torch.cuda.get_device_name()
+    return None
+
+
 def resident_bytes() -> float:
     """Without mapped files: a memory-mapped dataset grows as it is read, and is no leak."""
     try:
@@ -95,18 +102,3 @@ def _started_at() -> float:
         if age >= 0:
             return time.time() - age
     return time.time()
-
-
-def memory_limits(root: Path = Path("/")) -> Iterator[int]:
-    """A limit may be on any cgroup above the process's own, as Slurm's is."""
-    yield os.sysconf("SC_PHYS_PAGES") * _PAGE_BYTES
-    with suppress(OSError, ValueError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, group = line.split(":", 2)
-            if controllers and "memory" not in controllers.split(","):
-                continue
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            own = Path(group.lstrip("/"))
-            for folder in (own, *own.parents):
-                with suppress(OSError, ValueError):  # without a limit, it holds "max"
-                    yield int((root / "sys/fs/cgroup" / controllers / folder / name).read_text())

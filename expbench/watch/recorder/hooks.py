@@ -11,6 +11,7 @@ from typing import Any
 
 import torch.distributed
 
+from ...measure.out_of_memory import MemoryExplainer, before_exit_in_a_handler, out_of_memory_behind
 from ...script.imports import after_import, on_callback_error
 from ...script.observer import Observer
 from ...script.observer.checkpoints import watch_checkpoints
@@ -42,6 +43,8 @@ class Hooks:
         if torch.distributed.is_available():
             self._watch_process_groups()
             watch_communication(events)
+        self._explainer = MemoryExplainer()
+        events.before_first_forward = self._explainer.lines.start
         self._watch_exits()
         os.register_at_fork(before=self._before_fork, after_in_child=self._after_fork)
 
@@ -102,13 +105,21 @@ class Hooks:
 
         os._exit = watched
         atexit.register(self._at_exit)
+        before_exit_in_a_handler(self._explain)
         watch_spawned_function(lambda error: self._guarded(self._close, error))
 
     def _at_exit(self) -> None:
         # Python leaves an uncaught exception there, whichever excepthook the script has set.
         self._guarded(self._close, getattr(sys, "last_value", None))
 
+    def _explain(self, error: BaseException) -> None:
+        is_new = not (self._events.is_off or (self._recorder and self._recorder.has_run_out))
+        if is_new and ((snapshot := self._explainer.explain(error)) or out_of_memory_behind(error)):
+            self._started().ran_out_of_memory(error, snapshot)
+
     def _close(self, error: BaseException | None) -> None:
+        if error:
+            self._explain(error)
         seconds = self._events.timer.seconds
         has_trained = seconds[DATA] or seconds[FORWARD]
         if error and has_trained and not self._events.is_off:

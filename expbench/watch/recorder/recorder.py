@@ -10,7 +10,7 @@ from typing import Any
 from ...script.observer import Observer
 from .. import layout
 from .device import CountReader
-from .facts import error_facts, launcher_facts, rank_facts, static_facts
+from .facts import error_facts, gpu_name, launcher_facts, rank_facts, static_facts
 from .files import Files, start_thread
 from .hangs import HangWatcher
 from .interpreter import Interpreter
@@ -48,6 +48,7 @@ class Recorder:
         self._planner = Planner(files, self.tracer, triggers)
         self._hangs: HangWatcher | None = None
         self._alive_at, self._recompiles, self._has_no_step = 0.0, 0, False
+        self.has_run_out = False
         self._closing, self._updating = Event(), Lock()
         interpreter.on_recompile = self._recompiled
         self._write_facts()
@@ -59,6 +60,13 @@ class Recorder:
         if not self._has_no_step:
             self._has_no_step = True
             self._files.event("no_step", reason=reason)
+
+    def ran_out_of_memory(self, error: BaseException, snapshot: bytes | None) -> None:
+        self.has_run_out = True
+        self._facts["device_name"] = self._facts["device_name"] or gpu_name()
+        if snapshot:
+            self._files.replace(f"{layout.RANKS}/{self._files.name}.pickle", snapshot)
+        self._files.event("error", **error_facts(error) | {"is_out_of_memory": True})
 
     def give_up(self, error: Exception) -> None:
         """Keeps what was recorded so far."""
@@ -82,7 +90,7 @@ class Recorder:
             if is_open:
                 events.timer.enter(events.timer.phase)
                 phases = zip(layout.PHASES, events.timer.seconds, strict=True)
-                if error:
+                if error and not self.has_run_out:
                     self._files.event("error", **error_facts(error))
                 self._files.event("exit", phases_ms={name: 1000 * s for name, s in phases})
         finally:

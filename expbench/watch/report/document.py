@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from expbench.diagnose.difference_report import difference_document
+from expbench.diagnose.memory.report import memory_blocks, saving_blocks
 from expbench.diagnose.trace.reading import Reading
 from expbench.report.document import (
     Answer,
@@ -44,12 +45,14 @@ def _document(analysis: WatchAnalysis, history: History, title: str) -> Document
     answer = Answer([_goodput_line(analysis.goodput), *progress])
     goodput, findings = _goodput_table(analysis.goodput), Lines(finding_lines(analysis), "finding")
     ranks, traces = ranks_table(analysis, analysis.ranks), _traces_table(analysis)
+    memory = list(memory_blocks(analysis.memory)) if analysis.memory else []
+    advice = _memory_advice(analysis)
 
     def page() -> Iterator[Block]:
         yield from (answer, Charts(partial(goodput_chart, analysis.goodput)), goodput)
         if findings.lines:
             yield from (Lines(["Findings"], "heading"), findings)
-        yield from _evidence(analysis)
+        yield from (*advice, *memory, *_evidence(analysis))
         yield Charts(partial(history_charts, analysis, history), "Over the steps", _USUAL)
         for heading, table in (("Ranks", ranks), ("Traces", traces)):
             if table.rows:
@@ -58,7 +61,7 @@ def _document(analysis: WatchAnalysis, history: History, title: str) -> Document
     def text() -> Iterator[Block]:
         yield from (answer, goodput, ranks, traces)
         yield from stack_lines(analysis.stacks)
-        yield findings
+        yield from (*memory, findings, *advice)
 
     return Document(
         body=[PageOnly(page), TextOnly(text)],
@@ -66,6 +69,17 @@ def _document(analysis: WatchAnalysis, history: History, title: str) -> Document
         title=title,
         subtitle=f"watching {shlex.join(analysis.command)}",
     )
+
+
+def _memory_advice(analysis: WatchAnalysis) -> list[Block]:
+    if not analysis.predict_command:
+        return []
+    hint = " (NAME is such as h100)" if "hardware=NAME" in analysis.predict_command else ""
+    return [
+        *(saving_blocks(analysis.memory) if analysis.memory else []),
+        Lines([f"To price such changes for the whole step, with no GPU{hint}:"]),
+        Lines([f"  {analysis.predict_command}"], "code"),
+    ]
 
 
 def stack_lines(stacks: list[Stack]) -> Iterator[Lines]:

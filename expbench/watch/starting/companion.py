@@ -13,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from expbench.system.memory import kernel_oom_kills
 from expbench.watch import layout
 from expbench.watch.starting.folder import write_launch
 
@@ -61,12 +62,13 @@ def _accompany(folder: Path, launch: layout.Launch, pidfd: int | None) -> None:
         os.killpg(0, signal.SIGKILL)  # the group of the session that was made for them
         raise SystemExit
 
-    updates = None
+    updates, earlier_kills = None, kernel_oom_kills()
     with suppress(OSError):  # it ends when its input does
         command = [sys.executable, "-P", "-m", "expbench.watch.updating", str(folder)]
         updates = subprocess.Popen(command, stdin=subprocess.PIPE)
     status = wait_for_end(launch["pid"], pidfd)
     ended: layout.Launch = {**launch, "ended_at": time.time(), "exit_status": status}
+    ended["oom_kills"] = kernel_oom_kills() - earlier_kills
     signal.signal(signal.SIGALRM, kill_both)
     signal.alarm(_MAX_CLEAN_UP_S)
     with suppress(OSError):

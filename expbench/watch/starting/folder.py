@@ -18,6 +18,9 @@ from expbench.watch import layout
 SOURCES = (
     *("script/site/*.py", "script/observer/**/*.py", "script/imports.py", "script/counting.py"),
     *("system/errors.py", "system/secrets.py", "watch/layout.py", "watch/recorder/*.py"),
+    *("measure/out_of_memory/*.py", "measure/optimizers.py", "system/code.py", "system/memory.py"),
+    *("compat/allocator.py", "compat/autograd.py", "compat/modules.py"),
+    *("compat/__init__.py", "measure/__init__.py"),
     *("__init__.py", "script/__init__.py", "system/__init__.py", "watch/__init__.py"),
 )
 _PARTIAL = ".partial"

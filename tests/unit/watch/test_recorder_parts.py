@@ -11,9 +11,10 @@ import torch
 
 from expbench.script.observer import phases
 from expbench.script.observer.records import Call, Fetch, StepRecord
+from expbench.system.memory import memory_limits
 from expbench.watch import layout
 from expbench.watch.recorder.device import LateCount
-from expbench.watch.recorder.facts import memory_limits, resident_bytes
+from expbench.watch.recorder.facts import resident_bytes
 from expbench.watch.recorder.files import Files
 from expbench.watch.recorder.tracer import Tracer
 from expbench.watch.recorder.triggers import Triggers

@@ -1,0 +1,62 @@
+"""Listing a process's tensors once it has run out of memory, as a snapshot in torch's format.
+
+Nothing is recorded while steps run, except the lines of the first forward pass. The rest is found
+afterwards, among the objects that the exception keeps alive.
+
+A watched job loads this package from a copy, so it has only relative imports, and needs only
+Python 3.10 and torch 2.3.
+"""
+
+import mmap
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, NoReturn
+
+from ...system.errors import is_out_of_memory
+from .lines import LineTracer
+from .snapshot import take_snapshot
+
+_RESERVE_BYTES = 32 << 20
+
+
+class MemoryExplainer:
+    def __init__(self) -> None:
+        self.lines = LineTracer()
+        self._reserve: mmap.mmap | None = None
+        with suppress(OSError):  # it is never touched, so it counts only against ulimit
+            self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
+
+    def explain(self, error: BaseException) -> bytes | None:
+        """The pickled snapshot. None for another kind of error, or if it cannot be taken."""
+        self.lines.stop()
+        if self._reserve is not None:  # first, since even reading the error takes memory
+            self._reserve.close()
+        with suppress(Exception):  # the job's own error matters more
+            if cause := out_of_memory_behind(error):
+                return take_snapshot(cause, self.lines)
+        return None
+
+
+def before_exit_in_a_handler(callback: Callable[[BaseException], object]) -> None:
+    """Hydra, torch.multiprocessing.spawn and many scripts catch an error, and call sys.exit."""
+    exit_ = sys.exit
+
+    @wraps(exit_)
+    def watched(status: Any = None, /) -> NoReturn:
+        if isinstance(error := sys.exc_info()[1], Exception):
+            with suppress(Exception):
+                callback(error)
+        exit_(status)
+
+    sys.exit = watched
+
+
+def out_of_memory_behind(error: BaseException) -> BaseException | None:
+    """The first of the exceptions that this one was raised from, if that ran out of memory."""
+    chain, cause = [error], error.__cause__
+    while cause is not None and cause not in chain:
+        chain.append(cause)
+        cause = cause.__cause__
+    return next((x for x in reversed(chain) if is_out_of_memory(f"{type(x).__name__}: {x}")), None)
