@@ -1,9 +1,9 @@
 """What the script needs to know about a job's model. Finding out takes building it once."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,8 +24,11 @@ from expbench.export.source import attribute, call, literal
 from expbench.export.tensor_plan import TensorPlan, tensor_plan
 from expbench.measure.optimizers import parameters_of
 from expbench.models.blocks import block_names, part_names
+from expbench.models.chunked_loss import chunker_of
 from expbench.models.lightning import is_lightning
+from expbench.models.lora import adapter_options
 from expbench.models.workload import Workload
+from expbench.train.engine.build import with_fine_tuning
 from expbench.train.engine.optimizer import sparse_parameters
 from expbench.train.engine.precision import compute_dtype, storage_dtype
 from expbench.train.parallel.parameters import replace_parameters
@@ -34,6 +37,7 @@ from expbench.train.parallel.parameters import replace_parameters
 @dataclass(frozen=True)
 class ModelCode:
     definitions: str  # build_model, and the imports of what a built-in model needs
+    fine_tuning: list[str]  # statements that add adapters to `model`, or chunk its loss
     is_workload: bool  # whether build_model returns the user's Workload
     fields: frozenset[str]  # those of the Workload that are set
     batch: BatchCode
@@ -47,7 +51,7 @@ class ModelCode:
     is_meta: bool
     has_scalars: bool
     returns_optimizers: bool
-    has_fp16_weights: bool
+    has_fp16_weights: bool  # among those that the optimizer updates
     has_complex_weights: bool
     has_loss_module: bool
     needs_scaler: bool
@@ -72,19 +76,24 @@ def model_code(job: Job) -> ModelCode:
 
 def _describe(workload: Workload, job: Job) -> ModelCode:
     _check(workload, job)
+    is_custom = job.model.is_custom
+    definitions = factory_code(job) if is_custom else built_in.model_code(workload, job)
+    # The script makes these changes in parallelize, where it also initializes the adapters.
+    workload = replace(with_fine_tuning(workload, job), init_weights=workload.init_weights)
     model, blocks, batch = workload.module, block_names(workload), batch_code(workload, job)
     parameters, stored = list(model.parameters()), storage_dtype(job)
     is_meta = any(tensor.is_meta for tensor in (*parameters, *model.buffers()))
-    has_fp16_weights = any((stored or p.dtype) == torch.float16 for p in parameters)
-    needs_scaler = (
-        compute_dtype(job, model) == "fp16" and not has_fp16_weights and (not workload.step)
-    )
+    updated_as = torch.float32 if job.has_master_copy or job.model.lora.rank else stored
+    trained = {updated_as or each.dtype for each in parameters if each.requires_grad}
+    has_fp16_weights = torch.float16 in trained
+    computes_in_fp16 = stored == torch.float16 or compute_dtype(job, model) == "fp16"
+    needs_scaler = computes_in_fp16 and not has_fp16_weights and not workload.step
     if needs_scaler and (job.dims.tp > 1 or job.parallelism.data == "simple_fsdp"):
         reason = "torch's gradient scaler does not serve this parallelism"
         raise refusal("fp16", reason, "Export a job with bf16")
-    is_custom = job.model.is_custom
     return ModelCode(
-        definitions=factory_code(job) if is_custom else built_in.model_code(workload, job),
+        definitions=definitions,
+        fine_tuning=list(_fine_tuning_lines(model, job)),
         is_workload=is_custom and batch.source != "global",
         fields=frozenset(name for name, value in vars(workload).items() if value is not None),
         batch=batch,
@@ -108,6 +117,14 @@ def _describe(workload: Workload, job: Job) -> ModelCode:
         returns_optimizers=_returns_optimizers(workload, job),
         loss=_loss_code(workload, batch, job),
     )
+
+
+def _fine_tuning_lines(model: nn.Module, job: Job) -> Iterator[str]:
+    if job.model.lora.rank:
+        options = {name: literal(value) for name, value in adapter_options(model, job).items()}
+        yield call("add_adapters", "model", **options)
+    if job.train.loss_chunks > 1:
+        yield call(chunker_of(model, job).__name__, "model", chunks=str(job.train.loss_chunks))
 
 
 def _check(workload: Workload, job: Job) -> None:

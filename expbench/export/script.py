@@ -11,7 +11,8 @@ from expbench.export.model import ModelCode, model_code
 from expbench.export.source import literal, module_text, render
 from expbench.models.batches import replica_seed
 from expbench.train.engine.precision import ATTENTION_BACKENDS, AUTOCAST, storage_dtype
-from expbench.train.parallel.dtypes import mixed_dtypes
+from expbench.train.parallel.ddp import TORCHS_BUCKET_MB
+from expbench.train.parallel.dtypes import DTYPES, mixed_dtypes
 from expbench.train.plan import plan_of
 
 
@@ -21,6 +22,8 @@ def script_text(job: Job, launch: Launch, docstring: Sequence[str]) -> tuple[str
     notes = []
     if job.model.is_custom and (model.is_workload or imports_expbench(job)):
         notes = ["The script does not import expbench, but your model's file does, so it needs it."]
+    if job.model.lora.rank:
+        notes.append("The script needs peft.")
     body = render("train", **_values(job, model), launch=launch)
     variables = [f"os.environ[{literal(k)}] = {literal(v)}" for k, v in launch.variables.items()]
     return module_text(docstring, variables, body), notes
@@ -57,6 +60,8 @@ def _values(job: Job, model: ModelCode) -> dict[str, Any]:
         "autocast": AUTOCAST.get(train.precision),
         "gathered": gathered and str(gathered),
         "reduced": reduced and str(reduced),
+        "bucket_mb": options.bucket_cap_mb or TORCHS_BUCKET_MB,
+        "compressed": DTYPES.get(options.comm_hook),
         "attention": backend and f"SDPBackend.{backend.name}",
         "workers": workers,
         "prefetched_steps": math.ceil(workers * job.data.prefetch / job.microbatches),

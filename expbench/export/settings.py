@@ -14,14 +14,15 @@ def _keys(**groups: str) -> set[str]:
 
 
 EXPORTED = {"world_size", "device", "env"} | _keys(
-    model="name builder size factory args library pretrained",
+    model="name builder size factory args library pretrained lora.rank lora.targets lora.alpha "
+    "lora.dropout",
     parallelism="data replicate tp checkpointing bucket_cap_mb bucket_views static_graph "
     "find_unused_parameters comm_hook powersgd_rank wrap reshard_after_forward param_dtype "
     "reduce_dtype sequence_parallel loss_parallel offload",
     compiler="backend mode scope dynamic fullgraph optimize_ddp activation_memory_budget",
     train="batch_size global_batch_size seq_len microbatches steps warmup precision sync tf32 "
     "cudnn_tf32 cudnn_benchmark attention optimizer fused_optimizer manual_gc lr clip_norm seed "
-    "channels_last",
+    "channels_last loss_chunks master_weights",
     data="workers prefetch pin_memory synthetic",
     cluster="name threads_per_rank pin_cores keep_memory polite_threads ranks_per_node "
     "gpus_per_node interface setup python export partition account qos constraint job_name "
@@ -53,11 +54,6 @@ REFUSED = {
     "parallelism.ep": "expert parallelism needs expbench's dispatch of tokens",
     "parallelism.async_tp": "it needs private switches of torch",
     "parallelism.comms": "ranks that skip their collectives do not train one model",
-    **dict.fromkeys(
-        _keys(model="lora.rank lora.targets lora.alpha lora.dropout")
-        | _keys(train="loss_chunks master_weights"),
-        "it is not exported yet",
-    ),
     "train.mode": "such a step does not train",
     "train.allreduce_input": "it only adds traffic to a benchmark",
     "cluster.share_gpus": "ranks that share a GPU need expbench's changes to gloo",
@@ -112,3 +108,6 @@ def _refused_values(job: Job) -> Iterator[tuple[str, str, Any]]:
         yield "parallelism.data", reason, "parallelism=fsdp_tp"
     if job.dims.tp > 1 and options.uses_ddp and options.comm_hook != "none":
         yield "parallelism.comm_hook", "tp has no DDP to hook into", "parallelism=tp"
+    if job.dims.tp > 1 and job.has_master_copy:
+        reason = "beside tp, its gradient buckets need expbench's mesh"
+        yield "train.master_weights", reason, "parallelism=zero1 or fsdp_tp"

@@ -3,12 +3,11 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 from torch import nn
 
-from expbench.config.errors import ConfigError, suggest
+from expbench.config.errors import ConfigError, Conflict, suggest
 from expbench.config.schema import Job
 from expbench.models.workload import Workload
 
@@ -16,23 +15,34 @@ ALL_LINEAR = "all-linear"
 
 
 def with_lora(workload: Workload, job: Job) -> Workload:
-    model, lora, init_base = workload.module, job.model.lora, workload.init_weights
+    model, init_base = workload.module, workload.init_weights
     assert init_base is not None
+    layers, options = sorted(set(_layer_names(model))), adapter_options(model, job)
+    if not options["target_modules"]:
+        raise ConfigError(
+            f"peft has no default targets for {job.model.name}: set model.lora.targets to "
+            f"{ALL_LINEAR}, or to some of {', '.join(layers)}."
+        )
     try:
-        import_module("peft")
-    except ImportError as error:
-        raise ConfigError(f"model.lora needs peft ({error}): run `pip install peft`.") from None
-
-    layers = sorted(set(_layer_names(model)))
-    try:
-        config = add_adapters(model, **adapter_options(job))
+        config = add_adapters(model, **options)
     except ValueError as error:
-        raise ConfigError(_refusal(job, layers, error)) from None
+        raise ConfigError(_refusal(error, layers, job)) from None
+
     # peft ignores a target that matches nothing, as long as another matches.
     adapted = [f".{name}" for name, module in model.named_modules() if hasattr(module, "lora_A")]
-    for target in lora.targets:
+    for target in job.model.lora.targets:
         if target in config.target_modules and not any(x.endswith(f".{target}") for x in adapted):
             raise ConfigError(_unknown_target(target, layers, job))
+    if config.target_parameters and (job.dims.ep > 1 or job.parallelism.data == "fsdp1"):
+        raise Conflict(
+            "Adapters on experts do not combine with ep or fsdp1: name only attention's layers in "
+            "model.lora.targets, or use parallelism=fsdp."
+        )
+    if config.target_parameters:
+        workload.add_caveat(
+            "peft adds the experts' adapters to their weights in each forward, so backward "
+            "computes those weights' whole gradients. The FLOPs include both."
+        )
 
     def init_weights(model: nn.Module) -> None:
         init_base(model)
@@ -41,12 +51,18 @@ def with_lora(workload: Workload, job: Job) -> Workload:
     return replace(workload, init_weights=init_weights)
 
 
-def adapter_options(job: Job) -> dict[str, Any]:
+def adapter_options(model: Any, job: Job) -> dict[str, Any]:
     """The job's keys as arguments of peft's LoraConfig."""
+    try:
+        from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULTS
+    except ImportError as error:
+        raise ConfigError(f"model.lora needs peft ({error}): run `pip install peft`.") from None
     lora = job.model.lora
+    # peft would look these up itself, but not for a mixture of experts.
+    targets = lora.targets or DEFAULTS.get(model.config.model_type)
     return {
         "r": lora.rank,
-        "target_modules": ALL_LINEAR if lora.targets == [ALL_LINEAR] else lora.targets or None,
+        "target_modules": ALL_LINEAR if targets == [ALL_LINEAR] else targets,
         "lora_alpha": lora.alpha,
         "lora_dropout": lora.dropout,
     }
@@ -75,6 +91,12 @@ def reset_adapters(model: nn.Module) -> None:
             reset("default", init_lora_weights=True)
 
 
+def adapter_layers(model: nn.Module) -> list[nn.Module]:
+    """FSDP1 needs each as a unit, or it would keep gradients for the frozen weights beside it."""
+    adapters = ("lora_A.default", "lora_B.default")
+    return [module for name, module in model.named_modules() if name.endswith(adapters)]
+
+
 def _layer_names(model: nn.Module) -> Iterator[str]:
     """The last part of the name of each layer with a weight matrix."""
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -82,17 +104,12 @@ def _layer_names(model: nn.Module) -> Iterator[str]:
             yield name.split(".")[-2]
 
 
-def _refusal(job: Job, layers: list[str], error: ValueError) -> str:
-    targets, reason = job.model.lora.targets, str(error)
-    choices = f"{ALL_LINEAR}, or to some of {', '.join(layers)}"
-    if not targets:
-        return f"peft has no default for {job.model.name}: set model.lora.targets to {choices}."
-    if "not found in the base model" in reason:
-        return _unknown_target(targets[0], layers, job)
-    first_sentence = " ".join(reason.split()).partition(". ")[0].removesuffix(".")
-    if len(first_sentence) > 200:  # it prints the whole module
-        first_sentence = "One of them is not a single layer"
-    return f"peft refuses model.lora.targets ({first_sentence}): set it to {choices}."
+def _refusal(error: ValueError, layers: list[str], job: Job) -> str:
+    targets, reason = job.model.lora.targets, str(error).partition(". ")[0].removesuffix(".")
+    if unknown := [x for x in targets if x != ALL_LINEAR and x.split(".")[-1] not in layers]:
+        return _unknown_target(unknown[0], layers, job)
+    reason = reason.partition("\n")[0]  # it may print a whole module
+    return f"peft refuses model.lora.targets ({reason}). Choose from: {', '.join(layers)}."
 
 
 def _unknown_target(target: str, layers: list[str], job: Job) -> str:

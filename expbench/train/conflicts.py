@@ -146,7 +146,7 @@ def _pipeline(job: Job) -> Iterator[str]:
         yield f"{schedule} needs equal rounds: make train.microbatches a multiple of {ranks}."
     if options.splits_backward and job.compiler.backend:
         yield f"{schedule} splits backward, which a compiled graph forbids: use compiler=eager."
-    if options.splits_backward and options.checkpointing == "selective":
+    if options.splits_backward and options.checkpoints_selectively:
         yield (
             f"{schedule} splits backward, which selective checkpointing forbids: use "
             "parallelism.checkpointing=all."
@@ -161,7 +161,7 @@ def _compiler(job: Job) -> Iterator[str]:
         why = "FSDP gathers the experts of parallelism.ep in a hook inside each block"
         if compiler.fullgraph:
             yield f"{why}, which breaks the graph: use compiler.fullgraph=false."
-        if parallelism.checkpointing == "selective":
+        if parallelism.checkpoints_selectively:
             yield f"{why}, so that it cannot be both compiled and selective: use checkpointing=all."
     if parallelism.gathers_in_hooks and compiler.fullgraph and compiler.scope == "model":
         yield (

@@ -239,6 +239,12 @@ OTHER_VALUES = {
         | {"model.factory": f"{FACTORIES}/standalone.py:net"},
     ),
     "hf": (A_GPT2, group("model", name="b", size="tiny", pretrained=True, library=None)),
+    "lora": (
+        A_GPT2 | {"model.lora.rank": 2},
+        group("model.lora", rank=4, targets=["c_fc"], alpha=3.0, dropout=0.1)
+        | {"train.loss_chunks": 2},
+    ),
+    "16 bits": ({"train.precision": "pure_bf16"}, {"train.master_weights": True}),
     "ssh": ({"cluster.name": "ssh"}, {"cluster.export": ["A"]}),
     "slurm": (
         {"cluster.name": "slurm", "device": "cuda", "cluster.gpus_per_node": 2},
@@ -254,7 +260,7 @@ OTHER_VALUES = {
 def test_an_exported_key_changes_what_is_written(kind, stored, tmp_path, monkeypatch):
     """A key that export accepts and then forgets would give another job's script."""
     monkeypatch.chdir(tmp_path)
-    if kind == "hf":
+    if kind in ("hf", "lora"):
         import transformers
 
         config = transformers.GPT2Config(n_layer=3, n_embd=8, n_head=2, vocab_size=50257)

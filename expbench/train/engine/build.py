@@ -55,7 +55,8 @@ def build_workload(job: Job) -> Workload:
     if not any(parameter.requires_grad for parameter in workload.module.parameters()):
         raise WorkloadError("The model has no parameter that requires a gradient: nothing trains.")
     if dtype := precision.storage_dtype(job):
-        precision.cast_floats(workload.module, dtype, precision.has_fp32_adapters(job))
+        # Adapters stay in fp32, as with peft's get_peft_model.
+        precision.cast_floats(workload.module, dtype, only_frozen=bool(job.model.lora.rank))
         if isinstance(workload.loss, nn.Module):
             precision.cast_floats(workload.loss, dtype)
     return workload

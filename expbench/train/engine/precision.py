@@ -29,11 +29,6 @@ def storage_dtype(job: Job) -> torch.dtype | None:
     return None if has_fp32_shards else DTYPES.get(job.train.weights_dtype or "")
 
 
-def has_fp32_adapters(job: Job) -> bool:
-    """peft keeps them in fp32 beside 16-bit weights. FSDP1 needs one dtype in each unit."""
-    return bool(job.model.lora.rank) and job.parallelism.data != "fsdp1"
-
-
 def cast_floats(model: nn.Module, dtype: torch.dtype, only_frozen: bool = False) -> None:
     """`Module.to(dtype)` would also cast complex buffers, such as rotary tables, to real ones."""
     for tensor in (*model.parameters(), *model.buffers()):

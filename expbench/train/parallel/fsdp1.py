@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, ShardingStrategy
 from torch.distributed.tensor import DTensor
 
+from expbench.models.lora import adapter_layers
 from expbench.train.parallel.base import DataParallel
 from expbench.train.parallel.dtypes import mixed_dtypes
 from expbench.train.parallel.fsdp import shard_as_dtensors
@@ -22,9 +23,10 @@ class Fsdp1(DataParallel):
     def wrap(self, model: nn.Module, blocks: Sequence[nn.Module]) -> ParallelModel:
         strategy = "FULL_SHARD" if self.plan.reshards_blocks else "SHARD_GRAD_OP"
         dtypes = mixed_dtypes(self.job.parallelism)
+        adapters = adapter_layers(model) if self.job.model.lora.rank else []
         root = wrap_in_fsdp1(
             model,
-            self.plan.sharded(blocks),
+            [*adapters, *self.plan.sharded(blocks)],
             process_group=self.mesh.shard.get_group(),
             sharding_strategy=ShardingStrategy[strategy],
             mixed_precision=MixedPrecision(*dtypes, cast_forward_inputs=True),

@@ -53,7 +53,6 @@ class Reference:
     def __init__(self, job: Job, device: torch.device) -> None:
         half = precision.storage_dtype(job)
         stored_as, self._used_as = (None, half) if job.has_master_copy else (half, None)
-        has_fp32_adapters = precision.has_fp32_adapters(job)
         self._broadcasts_buffers = job.wraps_in_ddp
         self._job = job = updated(job, _EXACT)
         self._device = device
@@ -69,7 +68,7 @@ class Reference:
         self.weights = dict(workload.module.named_parameters())
         self._dtypes = {name: weight.dtype for name, weight in self.weights.items()}
         for weight in self.weights.values():  # in the job's dtype a small update may round to zero
-            if not (has_fp32_adapters and weight.requires_grad):
+            if not (job.model.lora.rank and weight.requires_grad):  # adapters stay in fp32
                 weight.data = weight.data.to(stored_as)
         trained = [weight for weight in self.weights.values() if weight.requires_grad]
         self._optimizers = build_optimizers(workload, trained, job)
