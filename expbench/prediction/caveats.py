@@ -44,6 +44,10 @@ EARLY_AUTOCAST = (
     "whether it was enabled. It is taken to be enabled only if it names another dtype than fp16: "
     "to be sure, name the model with model.factory in a new process."
 )
+RANDOM_NUMBERS = (
+    "The step draws random numbers, and one seeded step was recorded. If they decide which layers "
+    "run, other steps take another time and other memory."
+)
 SPARSE = "The size of a sparse tensor depends on the data, so the step is only known by running it."
 RECURRENT = (
     "A recurrent layer is taken to launch kernels for each position, where cuDNN fuses them, so "
@@ -79,6 +83,14 @@ def of_operators(events: Sequence[Event], is_gpu: bool, precision: str) -> Itera
             f"A large matmul has a width that is no multiple of {_ALIGNMENT}, as an unpadded "
             "vocabulary has. GPUs run those with slower kernels, so the time is a lower bound."
         )
+
+
+def random_work(least: float, mean: float, most: float, typical: float) -> str:
+    return (
+        f"Random numbers decide the step's work: a rank's microbatch had {least:.2g} to {most:.2g} "
+        f"FLOPs, and {mean:.2g} on average. The time is that of one with {typical:.2g}, and the "
+        "memory that of the heaviest. Ranks that draw differently also wait for the slowest."
+    )
 
 
 def triton(kernel: str) -> str:
@@ -126,7 +138,7 @@ def of_settings(job: "Job", profile: "Profile") -> Iterator[str]:
         yield from all_reduce.assumptions(profile)
     if backend not in (None, "inductor", "cudagraphs"):
         yield f"compiler.backend={backend} is taken to run the operators of eager mode."
-    if options.data in ("fsdp1", "simple_fsdp"):
+    if options.data == "simple_fsdp":
         yield f"parallelism.data={options.data} is modelled with the units and prefetch of fsdp."
     if options.uses_ddp and options.comm_hook == "powersgd":
         yield "PowerSGD is taken to send the factors of square matrices, with no error feedback."

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -30,18 +31,17 @@ from expbench.prediction import caveats
 from expbench.prediction.events import AttentionCall, Recording, Segment, Unmodelled
 from expbench.prediction.recording.accelerator import gpu_kernels
 from expbench.prediction.recording.build import build_without_weights
+from expbench.prediction.recording.draws import DrawingTracer, Draws
+from expbench.prediction.recording.random_work import record_random_work
 from expbench.prediction.recording.repeats import Repeats
 from expbench.prediction.recording.segments import SegmentLog, trained_layers
-from expbench.prediction.recording.tracer import Tracer
 from expbench.prediction.recording.watchers import Watchers, fuse_segments
 from expbench.prediction.recording.weights import FakeWeights
 from expbench.train.engine import precision
 from expbench.train.engine.build import build_batches
 from expbench.train.engine.step import run_own_step
 from expbench.train.parallel.apply import parallel_attention, split_layers
-from expbench.train.parallel.checkpointing import (
-    apply_checkpointing,
-)
+from expbench.train.parallel.checkpointing import apply_checkpointing
 from expbench.train.parallel.context.batches import SplitSequences, with_weighted_loss
 from expbench.train.parallel.context.huggingface import drop_masks
 from expbench.train.parallel.dtypes import mixed_dtypes
@@ -56,14 +56,8 @@ def record(job: Job) -> Recording:
     if dist.is_initialized():
         raise ConfigError("predict uses a process group of its own: call it outside of yours.")
     with fake_process_group(job.processes), _keeping_torch_settings():
-        recorder = _Recorder(job)
         try:
-            try:
-                return recorder.record(skips_repeats=True)
-            except Exception:
-                if not recorder.has_skipped:
-                    raise
-            return _Recorder(job).record(skips_repeats=False)
+            return record_random_work(partial(_record_step, job))
         except (ConfigError, Unmodelled):
             raise
         except WorkloadError as error:
@@ -72,8 +66,20 @@ def record(job: Job) -> Recording:
             raise Unmodelled(caveats.failed_without_weights(error)) from error
 
 
+def _record_step(job: Job, draws: Draws, skips_repeats: bool) -> Recording:
+    recorder = _Recorder(job, draws)
+    try:
+        return recorder.record(skips_repeats)
+    except Exception:
+        if not recorder.has_skipped:
+            raise
+    draws.restart()
+    return _Recorder(job, draws).record(skips_repeats=False)
+
+
 class _Recorder:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, draws: Draws) -> None:
+        self._draws = draws
         self._target, self._is_gpu = job, job.device != "cpu"
         self._job = updated(job, {"device": "cpu"})
         self._plan = plan_of(job)
@@ -82,9 +88,11 @@ class _Recorder:
         is_half = job.train.precision != "fp32" or job.parallelism.param_dtype in ("bf16", "fp16")
         has_ring = self._is_gpu and is_half and job.train.attention != "math"
         self._ring = job.dims.cp if has_ring else 1
-        self._tracer = Tracer(self._log, _axes(self._mesh), self._ring)
+        self._tracer = DrawingTracer(draws, self._log, _axes(self._mesh), self._ring)
         # Without a ring, cp puts its attention in a selective checkpoint.
-        self._tracer.is_selective = self._plan.checkpoints_selectively or job.dims.cp > self._ring
+        self._tracer.is_selective = (
+            bool(self._plan.checkpoints_selectively) or job.dims.cp > self._ring
+        )
         self.has_skipped = False
 
     def record(self, skips_repeats: bool) -> Recording:
@@ -184,7 +192,7 @@ class _Recorder:
         )
         optimizers = weights.idle_optimizers() if workload.step else []
         with torch.compiler.set_stance("force_eager"), ExitStack() as stack:
-            for context in (*contexts, self._tracer):
+            for context in (*contexts, self._draws.on_the_host(workload.module), self._tracer):
                 stack.enter_context(context)
             self._log.begin("forward")
             if workload.step:

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,23 @@ from expbench.models.nested import leaves_of, map_tensors, tensors_in
 from expbench.prediction.events import Segment
 
 _INDEX = re.compile(r"(layer|block)_?(idx|id|index|number)$")
+# Their blocks depend only on their own attributes and arguments. Other code may read anything, such
+# as a global counter, and only running each of its blocks shows what they do.
+_KNOWN_CODE = ("torch.nn.", "expbench.", "transformers.", "peft.")
 _PLAIN = (bool, int, float, str, type(None))
 
 
 class BlocksDiffer(Exception):
     """Blocks that look alike were not called alike, so that each has to be recorded."""
+
+
+class _UnknownIndex:
+    """Stands for the index of a block that stands for others. Any use of it raises."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise BlocksDiffer
+
+    __bool__ = __eq__ = __hash__ = __str__ = _refuse  # arithmetic raises a TypeError
 
 
 class Repeats:
@@ -34,6 +46,8 @@ class Repeats:
         self._outputs: dict[str, Any] = {}
         self._latest: Any = bool  # a weak reference to the output of the block before
 
+        if not all(map(_is_known_code, model.modules())):
+            return
         first: dict[Hashable, str] = {}
         for before, name, after in zip(blocks, blocks[1:], blocks[2:], strict=False):
             if len({each.rpartition(".")[0] for each in (before, name, after)}) == 1:
@@ -41,7 +55,7 @@ class Repeats:
                 template = first.setdefault((kind, _structure(model.get_submodule(name))), name)
                 self.templates |= {name: template} if template != name else {}
         for name in set(self.templates.values()):
-            _remove_indices(model.get_submodule(name))
+            _hide_indices(model.get_submodule(name))
         for name in self.templates:
             self._empty(name, model.get_submodule(name))
 
@@ -95,6 +109,11 @@ class Repeats:
             self._outputs[name] = map_tensors(_without_storage, output)
 
 
+def _is_known_code(module: nn.Module) -> bool:
+    definitions = type(module), module.forward  # a library may have replaced the method
+    return all(str(getattr(x, "__module__", "")).startswith(_KNOWN_CODE) for x in definitions)
+
+
 def _without_storage(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, device="meta")
 
@@ -117,11 +136,11 @@ def _is_index(name: str, value: Any) -> bool:
     return type(value) is int and bool(_INDEX.search(name))
 
 
-def _remove_indices(block: nn.Module) -> None:
+def _hide_indices(block: nn.Module) -> None:
     """A block whose forward depends on its own index then raises, and so is not taken as alike."""
     for module in block.modules():
         for name in [name for name, value in vars(module).items() if _is_index(name, value)]:
-            delattr(module, name)
+            setattr(module, name, _UnknownIndex())
 
 
 def _renamed(template: Segment, name: str) -> Segment:
