@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from expbench.compat.dispatch import tree_leaves
+from expbench.compat.operators import without_modes
 
 _MIN_ELEMENTS = 2**22
 _FACTORIES = torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn
@@ -69,7 +70,8 @@ class DeferredTensors(TorchFunctionMode):
             reference, allocate = self._waiting.pop(key)
             tensor = reference()
             del reference  # torch does not swap a tensor that has a weak reference
-            torch.utils.swap_tensors(tensor, allocate())
+            with without_modes():  # an outer mode of this kind would defer it again
+                torch.utils.swap_tensors(tensor, allocate())
 
 
 def _large_shape(args: Any, kwargs: dict[str, Any]) -> tuple[int, ...] | None:

@@ -15,17 +15,17 @@ from torch import Tensor, nn
 from expbench.compat.dispatch import named_arguments
 from expbench.prediction.recording.tracer import Tracer
 
-_GOLDEN = (5**0.5 - 1) / 2  # its multiples cover the unit interval most evenly
-_MAX_EQUAL_DRAWS = 1000  # a loop that draws until it gets another number has to end
+GOLDEN = (5**0.5 - 1) / 2  # its multiples cover the unit interval most evenly
+_MAX_REGULAR_DRAWS = 1000  # a loop that draws until it gets a new number has to end
 _MAX_ELEMENTS = 256  # more numbers than that are noise or a mask, and average out
 _UNIFORM = ("rand", "rand_like", "uniform_")
 
 
 class Draws:
-    """Numbers from 0 to 1, from `first` on. Either they are spread evenly, or they are equal."""
+    """Numbers from 0 to 1. Each is `stride` more than the one before, and wraps around."""
 
-    def __init__(self, first: float, are_equal: bool = False) -> None:
-        self._first, self._are_equal = first, are_equal
+    def __init__(self, first: float, stride: float = GOLDEN) -> None:
+        self._first, self._stride = first, stride
         self.restart()
 
     def restart(self) -> None:
@@ -35,8 +35,8 @@ class Draws:
     def next(self) -> float:
         number = self._latest
         self.count += 1
-        if not self._are_equal or self.count > _MAX_EQUAL_DRAWS:
-            self._latest = (number + _GOLDEN) % 1
+        stride = self._stride if self.count < _MAX_REGULAR_DRAWS else GOLDEN
+        self._latest = (number + stride) % 1
         return number
 
     @contextmanager

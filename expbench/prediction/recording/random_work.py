@@ -8,10 +8,10 @@ from statistics import mean
 
 from expbench.prediction import caveats
 from expbench.prediction.events import Allocation, Recording
-from expbench.prediction.recording.draws import Draws
+from expbench.prediction.recording.draws import GOLDEN, Draws
 
 _EXTREMES = 1e-6, 1 - 1e-6
-_WANTED_DRAWS, _MAX_STEPS = 48, 8  # for the mean
+_WANTED_DRAWS, _MAX_STEPS = 32, 8  # for the mean
 
 Record = Callable[[Draws, bool], Recording]  # the flag lets one block stand for those like it
 
@@ -29,13 +29,11 @@ def record_random_work(record: Record) -> Recording:
 
 
 def _over_many_steps(record: Record, first: Recording, draws_per_step: int) -> Recording:
-    extremes = list(_those_that_run(record, (Draws(x, are_equal=True) for x in _EXTREMES), True))
+    extremes = list(_those_that_run(record, (Draws(x, stride=0) for x in _EXTREMES), True))
     if [_weight(each) for each in extremes] == [_weight(first)] * len(_EXTREMES):
         return first
 
-    steps = min(_MAX_STEPS, math.ceil(_WANTED_DRAWS / draws_per_step))
-    spread = (Draws((step + 0.5) / steps) for step in range(steps))
-    samples = list(_those_that_run(record, spread, False)) or [first]
+    samples = list(_those_that_run(record, _spread(draws_per_step), False)) or [first]
     expected = mean(map(_flops, samples))
     typical = min(samples, key=lambda each: abs(_flops(each) - expected))
     seen = [*extremes, *samples]
@@ -43,6 +41,15 @@ def _over_many_steps(record: Record, first: Recording, draws_per_step: int) -> R
     caveat = caveats.random_work(min(map(_flops, seen)), expected, most, _flops(typical))
     said = dict.fromkeys([*heaviest.caveats, *typical.caveats, caveat])
     return replace(heaviest, typical=typical, caveats=list(said))
+
+
+def _spread(count: int) -> Iterator[Draws]:
+    """Steps whose `count` draws are evenly spaced, so that each has its share of every outcome."""
+    coprimes = (each for each in range(1, count + 1) if math.gcd(each, count) == 1)
+    stride = min(coprimes, key=lambda each: abs(each / count - GOLDEN)) / count
+    steps = min(_MAX_STEPS, math.ceil(_WANTED_DRAWS / count))
+    for step in range(steps):
+        yield Draws((step + 0.499) / steps, stride)  # not 0.5, which would fall on usual thresholds
 
 
 def _those_that_run(record: Record, draws: Iterable[Draws], skips: bool) -> Iterator[Recording]:

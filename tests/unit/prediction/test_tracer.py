@@ -73,7 +73,7 @@ def test_a_checkpointed_block_keeps_its_own_backward(use_reentrant):
 
 
 def test_a_large_weight_is_never_allocated_and_other_tensors_have_their_values():
-    with DeferredTensors():
+    with DeferredTensors(), DeferredTensors():  # as for a transformers model that is predicted
         weights = torch.zeros(2**20, 2**20), torch.randn((2**20, 2**20)) * 0.02
         weights = [nn.Parameter(each) for each in weights]
         used, kept = torch.ones(2**11, 2**11, dtype=torch.bool).tril(), torch.ones(2**22) / 4
