@@ -1,4 +1,7 @@
-"""The error on published runs, with each source left out of the fit, beside llm-analysis."""
+"""The error on published runs, with each source left out of the fit, beside llm-analysis.
+
+An argument, such as 150, takes at most that many runs of each source, which is much quicker.
+"""
 
 import json
 import subprocess
@@ -9,12 +12,13 @@ from dataclasses import replace
 import numpy as np
 import published
 from measuring import HERE, PEERS, judge
-from prediction_fit import StepFit, predictor, values_for, with_values
+from prediction_fit import RUNS_OF_A_SOURCE, StepFit, predictor, values_for, with_values
 
 from expbench import Prediction
-from expbench.config.keys import updated
 
+TARGETS = {"torchtitan": 10, "torchao": 10, "fms": 10}
 SCALED_TARGETS = {"mpt": 10, "vtrain": 15, "playbook": 18}
+MEMORY_TARGETS = {"fms": 5, "simumax": 5, "torchtitan": 10, "torchao": None}
 MODEL = ("gpu", "gpus", "layers", "hidden", "seq_len", "global_batch", "precision", "compiled")
 
 
@@ -42,63 +46,95 @@ def peers_ratios(runs):
     return np.array(json.loads(printed)) / [run.step_ms for run in runs]
 
 
-def memory_ratios(runs):
-    ratios = []
-    for run in runs:
-        found = predicted(run.job, run)
-        ours = found.reserved_bytes if run.row["memory_kind"] == "reserved" else found.peak_bytes
-        ratios.append(ours / 2**30 / float(run.row["peak_memory_gib"]))
-    return np.array(ratios)
+def time_ratios(runs):
+    return np.array([predictor.step_ms(run.job, run.profile) / run.step_ms for run in runs])
 
 
-def megatrons_memory_ratios(runs):
-    """With its 16-bit weights, fp32 gradients, and an fp32 copy of the weights in its optimizer."""
-    for run in runs:
-        held = predicted(updated(run.job, {"train.precision": "pure_bf16"}), run).peak_by_category
-        peak = sum(held.values()) + held["gradients"] + 2 * held["optimizer_state"]
-        yield peak / 2**30 / float(run.row["peak_memory_gib"])
+def predicted(run) -> Prediction:
+    blank = Prediction(overrides={}, status="ok", hardware="")
+    return predictor.predict(run.job, run.profile, blank)
 
 
-def predicted(job, run) -> Prediction:
-    return predictor.predict(job, run.profile, Prediction(overrides={}, status="ok", hardware=""))
+def left_out(runs, fit):
+    """The runs of one source, with profiles that were fitted without it."""
+    logs = fit.solve(runs[0].source)
+    return [
+        replace(run, profile=with_values(run.profile, values_for(run.profile.name, logs)))
+        for run in runs
+    ]
+
+
+def describe(title: str, runs, ratios) -> None:
+    lost = regrets(runs, ratios)
+    print(
+        f"{title}, {len(runs)} runs: {mean_error(ratios):.1f}%, and "
+        f"{mean_error(scaled(ratios)):.1f}% after dividing by {np.median(ratios):.2f}; "
+        + (f"{np.mean(lost):.1f}% lost in {len(lost)} choices" if lost else "no choices")
+    )
+
+
+def judge_times(everything) -> list[bool]:
+    timed, fit = [run for run in everything if run.step_ms], StepFit(everything)
+    verdicts, by_source, all_regrets, mixtures = [], [], [], []
+    for source in dict.fromkeys(run.source for run in timed):
+        runs = [run for run in timed if run.source == source]
+        ours = time_ratios(left_out(runs, fit))
+        describe(f"{source}, left out", runs, ours)
+        describe(f"{source}, fitted", runs, time_ratios(runs))
+        if source == "torchao":
+            for gpu in dict.fromkeys(run.row["gpu"] for run in runs):
+                own = ours[[run.row["gpu"] == gpu for run in runs]]
+                print(f"  left out, on {gpu}: {own.min():.2f} to {own.max():.2f} of the measured")
+        # llm-analysis knows only the columns of steps.csv.
+        if (plain := [run for run in runs if not run.row["model"]]) and PEERS.exists():
+            describe(f"{source}, llm-analysis", plain, peers_ratios(plain))
+        by_source.append(ours)
+        all_regrets += regrets(runs, ours)
+        if target := TARGETS.get(source):
+            verdicts.append(judge(f"{source}, % error", [mean_error(ours)], high=target))
+        if target := SCALED_TARGETS.get(source):
+            verdicts.append(judge(f"{source}, scaled", [mean_error(scaled(ours))], high=target))
+        if len(own := ours[[run.is_mixture for run in runs]]) > 1:
+            describe(f"{source}'s mixtures, left out", [x for x in runs if x.is_mixture], own)
+            mixtures += [*scaled(own)]
+    verdicts.append(judge("Mixtures, scaled", [mean_error(np.array(mixtures))], high=15))
+    print(f"The layout that is predicted best is chosen {len(all_regrets)} times")
+    verdicts.append(judge("The predicted best layout, % lost", [np.mean(all_regrets)], high=5))
+    # As many points from each source, so that the largest does not decide.
+    large = [ratios for ratios in by_source if len(ratios) >= RUNS_OF_A_SOURCE]
+    for name, groups in (("unanchored", large), ("anchored", map(scaled, large))):
+        pooled = [np.quantile(1 / each, np.linspace(0, 1, 200)) for each in groups]
+        print(f"Range, {name}:", np.quantile(pooled, [0.1, 0.9]).round(2))
+    return verdicts
+
+
+def memory_ratio(run) -> float:
+    found = predicted(run)
+    ours = found.reserved_bytes if run.row["memory_kind"] == "reserved" else found.peak_bytes
+    return ours / 2**30 / float(run.row["peak_memory_gib"])
+
+
+def judge_memory(everything) -> list[bool]:
+    """Nothing about memory is fitted, so every run is left out of the fit."""
+    verdicts = []
+    for source, target in MEMORY_TARGETS.items():
+        runs = [x for x in everything if x.source == source and x.row["peak_memory_gib"]]
+        ratios = np.array([memory_ratio(run) for run in runs])
+        print(
+            f"{source}, {len(runs)} runs: {runs[0].row['memory_kind']} memory is "
+            f"{ratios.min():.2f} to {ratios.max():.2f} of the measured, {mean_error(ratios):.1f}%"
+        )
+        if target:
+            verdicts.append(judge(f"{source}, % in memory", [mean_error(ratios)], high=target))
+    known = [run for run in everything if run.row["oom"]]
+    right = sum(predicted(run).fits == (run.row["oom"] == "false") for run in known)
+    return [*verdicts, judge(f"Fits or not, right of {len(known)}", [right], low=19)]
 
 
 def main() -> bool:
-    everything = published.runs(published.table("steps.csv"))
-    fit, verdicts, all_ratios, all_regrets = StepFit(everything), [], [], []
-    for source in dict.fromkeys(run.source for run in everything):
-        runs, logs = [run for run in everything if run.source == source], fit.solve(source)
-        profiles = (with_values(x.profile, values_for(x.profile.name, logs)) for x in runs)
-        runs = [replace(run, profile=own) for run, own in zip(runs, profiles, strict=True)]
-        ours = np.array([predictor.step_ms(x.job, x.profile) / x.step_ms for x in runs])
-        shipped = [run for run in everything if run.source == source]
-        fitted = np.array([predictor.step_ms(x.job, x.profile) / x.step_ms for x in shipped])
-        for name, ratios in (("left out", ours), ("fitted", fitted), ("peer", peers_ratios(runs))):
-            lost = regrets(runs, ratios)
-            print(
-                f"{source}, {len(runs)} runs, {name}: {mean_error(ratios):.1f}%, and "
-                f"{mean_error(scaled(ratios)):.1f}% after dividing by {np.median(ratios):.2f}; "
-                + (f"{np.mean(lost):.1f}% lost in {len(lost)} choices" if lost else "no choices")
-            )
-        all_ratios.append(ours)
-        all_regrets += regrets(runs, ours)
-        if source == "torchtitan":
-            verdicts.append(judge("torchtitan, % error", [mean_error(ours)], high=10))
-        elif target := SCALED_TARGETS.get(source):
-            verdicts.append(judge(f"{source}, scaled", [mean_error(scaled(ours))], high=target))
-
-    verdicts.append(judge("The predicted best layout, % lost", [np.mean(all_regrets)], high=5))
-    for source in ("torchtitan", "simumax"):
-        ratios = memory_ratios(x for x in everything if x.source == source and x.row["memory_kind"])
-        print(f"{source}: memory is {ratios.min():.2f} to {ratios.max():.2f} of the measured")
-        verdicts.append(judge(f"{source}, % error in memory", [mean_error(ratios)], high=10))
-    ratios = np.array([*megatrons_memory_ratios(x for x in everything if x.source == "simumax")])
-    print(f"simumax, with Megatron-LM's dtypes: {mean_error(ratios):.1f}% in memory")
-    for name, groups in (("unanchored", all_ratios), ("anchored", map(scaled, all_ratios))):
-        # As many points from each source, so that the largest does not decide.
-        pooled = [np.quantile(1 / each, np.linspace(0, 1, 200)) for each in groups]
-        print(f"Range, {name}:", np.quantile(pooled, [0.1, 0.9]).round(2))
-    return all(verdicts)
+    rows = published.rows()
+    everything = published.runs(published.thinned(rows, int(sys.argv[1])) if sys.argv[1:] else rows)
+    return all([*judge_memory(everything), *judge_times(everything)])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Fits the efficiencies of the hardware profiles to published measurements, and prints them.
 
-Kernels and links are fitted to timings of their own, and the rest to whole steps. A framework other
-than torchtitan gets a scale factor during the fit, which is then thrown away.
+Kernels and links are fitted to timings of their own, and the rest to whole steps. A source gets a scale
+factor for its framework during the fit, which is then thrown away.
 """
 
 import math
@@ -36,9 +36,10 @@ PRIORS = {
 }
 BY_GENERATION = {"sustained_efficiency": 0.08, "attention_efficiency": 0.25}
 GENERATIONS = {"a100_40gb": "ampere", "a100_80gb": "ampere", "h100": "hopper", "h200": "hopper"}
-GENERATIONS |= {"b200": "blackwell"}
+GENERATIONS |= {"b200": "blackwell", "mi300x": "cdna3"}
+OTHER_VENDOR, OTHER_VENDORS_DEVIATION = "cdna3", 0.5  # its kernels share nothing with NVIDIA's
 FRAMEWORK_DEVIATION, RUN_DEVIATION = 0.1, 0.1
-RUNS_OF_A_SOURCE = 30  # each counts as this many independent runs, however many it has
+RUNS_OF_A_SOURCE = 30  # one with more runs counts as only this many independent ones
 MOST_RUNS = 110  # of one source, evenly spaced, to save time
 _STEP, _ITERATIONS = 0.1, 3
 
@@ -108,52 +109,64 @@ def fit_between_nodes():
 
 
 class StepFit:
-    """Gauss-Newton in logarithms, with the slopes at the priors.
+    """Gauss-Newton in logarithms. Each run is linearized around the fit to all of them.
 
     A key is a name, or a name and the generation that it is for, or a source.
     """
 
     def __init__(self, runs: list[published.Run]) -> None:
-        by_source = {x.source: [run for run in runs if run.source == x.source] for x in runs}
-        spaced = (np.linspace(0, len(own) - 1, MOST_RUNS).round() for own in by_source.values())
-        self.runs = [
-            own[int(number)]
-            for own, numbers in zip(by_source.values(), spaced, strict=True)
-            for number in np.unique(numbers)
-        ]
-        generations = dict.fromkeys(GENERATIONS.values())
+        # Nothing can be learned from a GPU that was held to an unknown power.
+        timed = [x for x in runs if x.step_ms and "power limited" not in x.row["note"]]
+        self.runs = published.thinned(timed, MOST_RUNS)
         self._deviations = {name: deviation for name, (_, deviation) in PRIORS.items()}
-        self._deviations |= {(n, g): BY_GENERATION[n] for n in BY_GENERATION for g in generations}
-        self._deviations |= dict.fromkeys(
-            sorted(by_source.keys() - {"torchtitan"}), FRAMEWORK_DEVIATION
-        )
+        for generation in GENERATIONS.values():
+            for name, deviation in BY_GENERATION.items():
+                is_other = generation == OTHER_VENDOR
+                self._deviations[name, generation] = (
+                    OTHER_VENDORS_DEVIATION if is_other else deviation
+                )
+        self._sources = sorted({run.source for run in self.runs if has_factor(run)})
+        self._deviations |= dict.fromkeys(self._sources, FRAMEWORK_DEVIATION)
+        self._around = dict.fromkeys(self._deviations, 0.0)
+        for iteration in range(_ITERATIONS):
+            if iteration:
+                self._around = self.solve()
+            self._lines = {run: self._linear(run, self._around) for run in self.runs}
 
     def solve(self, left_out: str | None = None) -> dict:
         """Each key's logarithm, less that of its prior."""
         runs = [run for run in self.runs if run.source != left_out]
         counts = Counter(run.source for run in runs)
-        weights = np.sqrt([RUNS_OF_A_SOURCE / counts[run.source] for run in runs]) / RUN_DEVIATION
-        deviations, logs = np.array([*self._deviations.values()]), np.zeros(len(self._deviations))
-        for _ in range(_ITERATIONS):
-            start = dict(zip(self._deviations, logs, strict=True))
-            errors, slopes = map(
-                np.array, zip(*(self._linear(x, start) for x in runs), strict=True)
-            )
+        shares = [min(1, RUNS_OF_A_SOURCE / counts[run.source]) for run in runs]
+        errors, slopes = map(np.array, zip(*(self._lines[run] for run in runs), strict=True))
+        around, deviations = (np.array([*x.values()]) for x in (self._around, self._deviations))
+        is_factor = [key in self._sources for key in self._deviations]
 
-            def residuals(new, errors=errors, slopes=slopes, old=logs):
-                linear = errors + slopes @ (new - old)
-                robust = linear / (1 + (linear / RUN_DEVIATION) ** 2) ** 0.25
-                return np.concatenate((weights * robust, new / deviations))
+        def residuals(logs):
+            of_runs = np.sqrt(shares) * _robust((errors + slopes @ (logs - around)) / RUN_DEVIATION)
+            of_keys = np.where(is_factor, _robust(logs / deviations), logs / deviations)
+            return np.concatenate((of_runs, of_keys))
 
-            logs = least_squares(residuals, logs).x
+        logs = least_squares(residuals, np.zeros(len(around))).x
         return dict(zip(self._deviations, logs.tolist(), strict=True))
 
     def _linear(self, run: published.Run, logs: dict) -> tuple[float, list[float]]:
         error, slopes = log_error(run, values_for(run.profile.name, logs)), slopes_at_priors(run)
         generation = GENERATIONS[run.profile.name]
         slopes = slopes | {(name, generation): slopes[name] for name in BY_GENERATION}
-        slopes[run.source] = 1.0
-        return error + logs.get(run.source, 0.0), [slopes.get(key, 0.0) for key in logs]
+        if has_factor(run):
+            error, slopes[run.source] = error + logs[run.source], 1.0
+        return error, [slopes.get(key, 0.0) for key in logs]
+
+
+def has_factor(run: published.Run) -> bool:
+    """torchtitan's jobs are like ours. With one source for a GPU, all is put down to the GPU."""
+    return run.source != "torchtitan" and run.profile.name not in ("b200", "mi300x")
+
+
+def _robust(deviations):
+    """Far from zero, the cost grows linearly and not with the square."""
+    return deviations / (1 + deviations**2) ** 0.25
 
 
 def values_for(hardware: str | None, logs: dict) -> dict[str, float]:
@@ -201,7 +214,7 @@ def main() -> None:
     for gpu in ("a100_40gb", "a100_80gb", "h100"):
         show(f"Links within a node of {gpu}", *fit_within_nodes(gpu))
     show("Links between nodes", *fit_between_nodes())
-    logs = StepFit(published.runs(published.table("steps.csv"))).solve()
+    logs = StepFit(published.runs(published.rows())).solve()
     show("Any GPU", values_for(None, logs))
     for hardware in GENERATIONS:
         show(hardware, {name: values_for(hardware, logs)[name] for name in BY_GENERATION})

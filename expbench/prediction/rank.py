@@ -6,7 +6,7 @@ from expbench.config.schema import Job
 from expbench.prediction.event_costs import Costs
 from expbench.prediction.events import Gradient, Operator, Parameter, Recording, Segment
 from expbench.prediction.flat_shards import FlatSharded
-from expbench.prediction.replicas import Replicated, Unreplicated, ZeroRedundant
+from expbench.prediction.replicas import Replicated, SlicedMaster, Unreplicated, ZeroRedundant
 from expbench.prediction.requests import Moment
 from expbench.prediction.shards import Sharded
 from expbench.prediction.timeline import Timeline
@@ -32,6 +32,9 @@ class Rank:
         self.strategy = _strategy(job)(list(stages.values()), timeline, costs)
         self._offloads = job.parallelism.offloads and not costs.profile.is_cpu
         self._updated = self.strategy.updated_elements()
+        self._state_itemsize = max(
+            map(self.strategy.gradient_itemsize, self.strategy.trained), default=1
+        )
         self._updated_share = sum(self._updated) / self._update.elements
         if job.parallelism.shards_parameters:
             self._syncs_always = job.dims.pp == 1 and not recording.skips_sync
@@ -67,8 +70,7 @@ class Rank:
     def _like_updated(self, size: float) -> list[float]:
         """Tensors shaped like this rank's updated ones, given their bytes for the whole model."""
         per_element = size / self._update.elements
-        itemsize = max((each.itemsize for each in self.strategy.trained), default=1)
-        copies = max(1, round(per_element / itemsize))
+        copies = max(1, round(per_element / self._state_itemsize))
         return [x * per_element / copies for x in self._updated for _ in range(copies)]
 
     def run(self, action: Action) -> None:
@@ -138,9 +140,13 @@ class Rank:
         if not self._update.events:
             return
         elements, kernels = sum(self._updated), self._costs.kernels
-        gradient_bytes = elements * max((each.itemsize for each in strategy.trained), default=0)
+        if job.has_master_copy:  # a rank clips all of its gradients, and not only its slices
+            elements = sum(each.elements for each in strategy.trained)
+        gradient_bytes = elements * self._state_itemsize
         passes = 3 if job.train.clip_norm else 0  # one to find the norm, and two to scale
-        if job.train.precision == "fp16":
+        if job.train.precision == "fp16" or (
+            job.train.precision == "pure_fp16" and job.has_master_copy
+        ):
             passes += 2  # to unscale
         timeline.launch(0.0, "optimizer", kernels.traffic_seconds(passes * gradient_bytes))
 
@@ -185,8 +191,10 @@ def _strategy(job: Job) -> type[Unreplicated]:
     strategy = job.parallelism.strategy
     if strategy.shards_parameters:
         return FlatSharded if job.parallelism.data == "fsdp1" else Sharded
-    if strategy.uses_ddp:
-        return ZeroRedundant if strategy.shards_optimizer_only else Replicated
+    if strategy.shards_optimizer_only:
+        return SlicedMaster if job.has_master_copy else ZeroRedundant
+    if strategy.uses_ddp or job.has_master_copy:
+        return Replicated
     return Unreplicated
 
 

@@ -11,6 +11,7 @@ from expbench.prediction.timeline import Timeline
 from expbench.train.parallel.ddp import TORCHS_BUCKET_MB
 
 _FIRST_BUCKET_BYTES = 2**20  # torch's, unless a cap is given
+_MASTER_ITEMSIZE = 4
 
 
 class Unreplicated:
@@ -70,6 +71,10 @@ class Unreplicated:
         seconds = self.costs.kernels.traffic_seconds(size)
         self.timeline.launch(launches * self._operator_s, "memory_bound", seconds)
 
+    def gradient_itemsize(self, parameter: Parameter) -> int:
+        """As the optimizer gets it."""
+        return _MASTER_ITEMSIZE if self.job.has_master_copy else parameter.itemsize
+
     def ranks_of(self, parameter: Parameter) -> int:
         return self.costs.network.groups[axis_of(parameter)].ranks
 
@@ -79,7 +84,7 @@ def axis_of(parameter: Parameter) -> str:
 
 
 class Replicated(Unreplicated):
-    """torch's DDP, or the buckets that take its place beside tp, pp and ep."""
+    """torch's DDP, or the buckets that take its place beside tp, pp, ep and master weights."""
 
     def __init__(
         self, stages: Sequence[Sequence[Segment]], timeline: Timeline, costs: Costs
@@ -87,8 +92,12 @@ class Replicated(Unreplicated):
         super().__init__(stages, timeline, costs)
         job, options = self.job, self.job.parallelism
         self._is_torchs = job.wraps_in_ddp
-        bucketed = (x for x in reversed(self.trained) if self._is_torchs or self.ranks_of(x) > 1)
-        self._bucketed = dict.fromkeys(bucketed)
+        takes_all = self._is_torchs or job.has_master_copy
+        self._bucketed = {  # the bytes of each parameter in its bucket
+            each: each.elements * self.gradient_itemsize(each)
+            for each in reversed(self.trained)
+            if takes_all or self.ranks_of(each) > 1
+        }
         self._has_views = options.bucket_views or not self._is_torchs
         self._cap = (options.bucket_cap_mb or TORCHS_BUCKET_MB) * 2**20
         self._has_small_first = self._is_torchs and options.bucket_cap_mb is None
@@ -105,10 +114,10 @@ class Replicated(Unreplicated):
         super().allocate_weights()
         if self._is_torchs or self.job.train.mode != "forward":
             buckets = [0]
-            for parameter in self._bucketed:
+            for size in self._bucketed.values():
                 if buckets[-1] >= self._cap:
                     buckets.append(0)
-                buckets[-1] += parameter.bytes
+                buckets[-1] += size
             self.memory.allocate("gradients", buckets)
 
     def allocate_old_gradients(self, key: str | None) -> None:
@@ -135,7 +144,7 @@ class Replicated(Unreplicated):
             started.clear()
         self.timeline.wait(self._end)
         if not self._has_views:
-            self.move(2 * sum(each.bytes for each in self._bucketed), len(self._bucketed))
+            self.move(2 * sum(self._bucketed.values()), len(self._bucketed))
 
     def _take(self, parameter: Parameter) -> None:
         is_taken = parameter in self._bucketed and (self._syncs or not self._is_torchs)
@@ -144,7 +153,7 @@ class Replicated(Unreplicated):
         if not is_taken:
             return
         is_added = parameter in self.has_gradient and not self._is_torchs
-        self.move((3 if is_added else 2) * parameter.bytes)
+        self.move(parameter.bytes + (2 if is_added else 1) * self._bucketed[parameter])
         self.has_gradient.add(parameter)
         if not self._is_torchs:
             self.memory.drop_gradient(parameter.used_bytes)
@@ -156,7 +165,7 @@ class Replicated(Unreplicated):
     def _fill(self, parameter: Parameter) -> None:
         axis = axis_of(parameter)
         self._filling[axis].append(parameter)
-        self._filled[axis] += parameter.bytes
+        self._filled[axis] += self._bucketed[parameter]
         if self._filled[axis] >= (_FIRST_BUCKET_BYTES if self._has_small_first else self._cap):
             self._has_small_first, self._filled[axis] = False, 0
             if self._overlaps:
@@ -165,8 +174,8 @@ class Replicated(Unreplicated):
                 self._full.append(self._filling.pop(axis))
 
     def _reduce(self, bucket: list[Parameter]) -> None:
-        options, size = self.job.parallelism, float(sum(each.bytes for each in bucket))
-        if options.skips_collectives:
+        options, size = self.job.parallelism, float(sum(self._bucketed[each] for each in bucket))
+        if options.skips_collectives or not (self._is_torchs or self.ranks_of(bucket[0]) > 1):
             return
         if not self._is_torchs or options.comm_hook != "none":
             self.move((2 if options.comm_hook == "none" else 3) * size)
@@ -196,4 +205,15 @@ class ZeroRedundant(Replicated):
 
     def finish_update(self) -> None:
         ends = [self.timeline.start("broadcast", axis_of(x), x.bytes) for x in self.trained]
+        self.timeline.wait(max(ends, default=0.0))
+
+
+class SlicedMaster(Replicated):
+    """ZeRO-1 with master weights: each rank updates a slice of every parameter."""
+
+    def updated_elements(self) -> list[float]:
+        return [each.elements / self.ranks_of(each) for each in self.trained]
+
+    def finish_update(self) -> None:
+        ends = [self.timeline.start("all_gather", axis_of(x), x.bytes) for x in self.trained]
         self.timeline.wait(max(ends, default=0.0))
