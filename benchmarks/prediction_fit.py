@@ -1,7 +1,7 @@
 """Fits the efficiencies of the hardware profiles to published measurements, and prints them.
 
-Kernels and links are fitted to timings of their own, and the rest to whole steps. A source gets a scale
-factor for its framework during the fit, which is then thrown away.
+Kernels and links are fitted to timings of their own, and the rest to whole steps. During the fit, a
+source gets a scale factor for its framework, which is then thrown away.
 """
 
 import math
