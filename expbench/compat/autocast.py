@@ -52,10 +52,9 @@ def cuda_autocast_on_cpu(on_guess: Callable[[], None] = lambda: None) -> Iterato
             self._enabled = was_enabled
 
     def set_shared_enabled(*args: Any) -> None:
-        device_type, enabled = args if len(args) == 2 else ("cuda", *args)
-        set_enabled(_shared(device_type), enabled)
+        set_enabled(_shared(args[0] if len(args) == 2 else "cuda"), args[-1])
 
-    functions = {
+    functions: dict[str, Any] = {
         "is_autocast_enabled": lambda device_type="cuda": is_enabled(_shared(device_type)),
         "set_autocast_enabled": set_shared_enabled,
         "get_autocast_dtype": lambda device_type: get_dtype(_shared(device_type)),
