@@ -31,6 +31,7 @@ from expbench.prediction.events import LOSS
 from expbench.script.observer import Observer
 
 _MAX_MICROBATCHES = 4096
+_LARGER = 1.1  # a microbatch has to be this much larger to be worth the seconds of recording it
 _BACKWARDS_WITHOUT_OPTIMIZER = 3
 _NO_MODEL = "It calls backward, and no call of an nn.Module led to that loss."
 _NO_OPTIMIZER = "It updates its weights without a torch.optim.Optimizer, which is not modelled."
@@ -117,7 +118,7 @@ class StepRecorder:
         microbatch.note_gradients(self._models, is_backward=False)
         self._microbatches.append(microbatch)
         self._input_sizes.add(microbatch.size)
-        is_largest = self._recorded is None or microbatch.size > self._recorded.size
+        is_largest = self._recorded is None or microbatch.size > _LARGER * self._recorded.size
         if self._step == self._script.request.recorded_step and is_largest:
             self._recorded = microbatch
             self._shortcuts.turn_off()
