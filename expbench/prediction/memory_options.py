@@ -22,6 +22,7 @@ _RANK_FACTORS = (2, 4, 8, 16, 32, 64)
 LOSS_CHUNKS = 16
 _MICROBATCH_SIZE = "microbatch_size"  # not a key: their number also depends on a rank's batch
 _DATA_KEY, _TP_KEY = "parallelism.data", "parallelism.tp"
+_THREADS = "cluster.threads_per_rank"
 _PLAIN_PRESETS = ("single", "ddp", "zero1")  # those that set nothing but the strategy
 
 
@@ -79,6 +80,9 @@ class ModelOptions:
         own_args = {x.rpartition(".")[2]: changes[x] for x in changes if "model.args." in x}
         keys = {key: value for key, value in changes.items() if "model.args." not in key}
         job = updated(self._job, keys | {"model.args": args | own_args})
+        has_own_threads = _THREADS in self.shortage.overrides
+        if "world_size" in keys and self.shortage.profile.is_calibrated and not has_own_threads:
+            job = updated(job, {_THREADS: None})  # more ranks share the same cores
         job, _ = resolve_for(job, self.shortage.profile)
         check_job(job)
         return Changed(job, self._overrides(job, changes))

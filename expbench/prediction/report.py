@@ -1,8 +1,10 @@
 """The document of `expbench predict`, and the lines that describe a hardware profile."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
+
+import msgspec
 
 from expbench.config.hardware import Profile
 from expbench.prediction.charts import label, prediction_charts
@@ -16,7 +18,8 @@ from expbench.report.document import (
     Table,
     TextOnly,
 )
-from expbench.report.fixes import fixes_block, wrapped
+from expbench.report.fixes import WIDTH, fixes_block, wrapped
+from expbench.report.terminal import to_terminal
 from expbench.results.prediction import Prediction
 from expbench.results.schema import Result
 from expbench.results.units import counted, figure, percent, size
@@ -35,6 +38,7 @@ _COLUMNS: dict[str, Callable[[Prediction], str]] = {
     "days": lambda job: figure(job.days),
     "cost": lambda job: figure(job.cost),
 }
+_DISPENSABLE = ("status", "range ms", "MFU")
 
 
 def prediction_document(jobs: Sequence[Prediction], anchors: Sequence[Result]) -> Document:
@@ -43,7 +47,12 @@ def prediction_document(jobs: Sequence[Prediction], anchors: Sequence[Result]) -
         caption="Hollow points are predicted, and a cross does not fit.",
     )
     return Document(
-        body=[charts, _table(jobs), *_wrapped(partial(Lines, style="warning"), _notes(jobs))],
+        body=[
+            charts,
+            PageOnly(lambda: [_table(jobs)]),
+            TextOnly(lambda: [_narrow_table(jobs)]),
+            *_wrapped(partial(Lines, style="warning"), _notes(jobs)),
+        ],
         summary=[*_wrapped(Answer, _conclusions(jobs)), *_fixes(jobs)],
         title="Prediction",
         subtitle=f"{counted(len(jobs), 'job')} predicted, {len(anchors)} measured",
@@ -68,15 +77,38 @@ def _fixes(jobs: Sequence[Prediction]) -> Iterator[Block]:
             yield fixes_block(job.fixes, job.fix_notes, heading)
 
 
-def _table(jobs: Sequence[Prediction]) -> Table:
-    keys = _varying_keys(jobs)
-    columns = {name: cell for name, cell in _COLUMNS.items() if any(map(cell, jobs))}
+def _table(jobs: Sequence[Prediction], hidden: Collection[str] = ()) -> Table:
+    cells: dict[str, Callable[[Prediction], str]] = {
+        key: partial(_override, key) for key in _varying_keys(jobs)
+    }
+    if "status" not in hidden or any(job.status != "ok" for job in jobs):
+        cells["status"] = lambda job: job.status
+    columns = {k: cell for k, cell in _COLUMNS.items() if k not in hidden and any(map(cell, jobs))}
     rows = [
-        [str(number), *(job.overrides.get(key, "") for key in keys), job.status]
-        + [cell(job) for cell in columns.values()]
+        [str(number), *(cell(job) for cell in (cells | columns).values())]
         for number, job in enumerate(jobs)
     ]
-    return Table("predictions", ["job", *keys, "status"], list(columns), rows, wraps_headings=True)
+    return Table("predictions", ["job", *cells], list(columns), rows, wraps_headings=True)
+
+
+def _narrow_table(jobs: Sequence[Prediction]) -> Table:
+    """Leaves out columns that follow from the others, for as long as it is too wide."""
+    for count in range(len(_DISPENSABLE) + 1):
+        table = _table(jobs, _DISPENSABLE[:count])
+        if _width(table) <= WIDTH:
+            break
+    return table
+
+
+def _width(table: Table) -> int:
+    """Of its widest cells, since rendering thousands of rows is slow."""
+    widest = [max(map(str, column), key=len) for column in zip(*table.rows, strict=True)]
+    text = to_terminal(Document([msgspec.structs.replace(table, rows=[widest])]))
+    return max(map(len, text.splitlines()))
+
+
+def _override(key: str, job: Prediction) -> str:
+    return job.overrides.get(key, "")
 
 
 def _varying_keys(jobs: Sequence[Prediction]) -> list[str]:
