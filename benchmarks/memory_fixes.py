@@ -66,8 +66,10 @@ def first_fix_fits(name: str) -> bool:
     outcome += f" of {fix.capacity_bytes / 2**20:.0f}"
     if peak := fixed.memory.peak_bytes:
         outcome += f", measured {peak / 2**20:.0f} ({fix.peak_bytes / peak - 1:+.1%})"
+    else:
+        outcome += f". {fixed.error or fixed.warnings}"
     print(f"{name}: {' '.join(changes)}: {outcome}", flush=True)
-    return fixed.status == "ok"
+    return fixed.status == "ok" and peak is not None  # which takes one more step
 
 
 def main() -> int:

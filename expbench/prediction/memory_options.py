@@ -148,12 +148,17 @@ class ModelOptions:
                     typed[f"parallelism.{axis}"] = getattr(job.dims, axis)
         if "train.batch_size" in typed and job.dims.pp > 1:
             typed["train.microbatches"] = job.microbatches
-        if typed.get("parallelism.checkpointing") == 1:
-            typed["parallelism.checkpointing"] = "all"
         if _DATA_KEY in typed and preset in _PLAIN_PRESETS and _DATA_KEY not in given:
             typed["parallelism"] = typed.pop(_DATA_KEY)
-        order = sorted(typed, key=lambda key: (key != "world_size", key != "parallelism", key))
-        return [f"{key}={spell(typed[key])}" for key in order]
+        return typed_overrides(typed)
+
+
+def typed_overrides(settings: Settings) -> list[str]:
+    words = {key: spell(value) for key, value in settings.items()}
+    if words.get("parallelism.checkpointing") == "1":
+        words["parallelism.checkpointing"] = "all"
+    order = sorted(words, key=lambda key: (key != "world_size", key != "parallelism", key))
+    return [f"{key}={words[key]}" for key in order]
 
 
 def smaller(size: int) -> list[int]:

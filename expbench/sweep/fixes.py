@@ -35,7 +35,8 @@ class Shortage:
     allocator_bytes: int | None = None  # what torch's allocator can have
     peak_limit_bytes: int | None = None  # from tune.memory_gib
     measured_bytes: int | None = None  # in tensors: the peak of a real run was at least this
-    has_run_out: bool = False
+    has_run_out: bool = False  # so it needs more than it had, whatever is predicted
+    allocator_overrides: list[str] = field(default_factory=list)  # which every fix includes
     batch_may_grow: bool = False  # then each rank keeps its batch, in place of the global one
     available_ranks: int | None = None  # None if there may be any number
     is_on_local_gpus: bool = False  # then the subprocess counts them

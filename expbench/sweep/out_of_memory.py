@@ -17,6 +17,9 @@ from expbench.sweep.plan import PlannedJob
 from expbench.sweep.progress import Progress
 from expbench.sweep.report.wording import without_general_fix
 
+# glibc's heap often cannot reuse a freed tensor's block, so that it grows far beyond the tensors.
+_RETURN_LARGE_BLOCKS = "+env.MALLOC_MMAP_THRESHOLD_=131072"
+
 
 def store_fixes(jobs: Sequence[PlannedJob], progress: Progress) -> None:
     """Call it after the last launch, since a prediction would disturb a measurement."""
@@ -46,7 +49,11 @@ def measured_shortage(job: Job, result: Result) -> Shortage:
         shortage.measured_bytes = result.memory.peak_bytes
         return shortage
     failure = result.out_of_memory or OutOfMemory(None)
-    shortage.has_run_out = True
+    if job.device == "cpu" and not any(name.startswith("MALLOC_") for name in job.env):
+        shortage.allocator_overrides = [_RETURN_LARGE_BLOCKS]
+    # If a tensor failed although there was room, the cause was the fragmentation that this ends.
+    is_explained = shortage.allocator_overrides and failure.request_bytes and failure.capacity_bytes
+    shortage.has_run_out = not is_explained
     shortage.allocator_bytes = failure.capacity_bytes or failure.held_bytes
     shortage.measured_bytes = (failure.held_bytes or 0) + (failure.request_bytes or 0)
     return shortage

@@ -156,8 +156,8 @@ def test_memory_that_a_real_run_needed_beyond_the_prediction_is_added(shortage_o
 
 def test_more_ranks_are_ranked_by_gpu_hours_and_not_by_step_time(shortage_of, monkeypatch):
     monkeypatch.setattr("expbench.prediction.remedies._ALTERNATIVES_SHARE", 1)
-    monkeypatch.setattr("expbench.prediction.remedies._MAX_SEARCHES", 1)
-    shortage = with_share(shortage_of(ALONE, "train.batch_size=512"), 0.4)
+    monkeypatch.setattr("expbench.prediction.fix_search._MAX_SEARCHES", 1)
+    shortage = with_share(shortage_of(ALONE, "train.batch_size=512"), 0.7)
     same, more = find_fixes(PREDICTOR, shortage, 600)[0]
     assert (same.rank_ratio, more.rank_ratio) == (1, 2) and more.time_ratio < same.time_ratio
     assert {"world_size=2", "train.batch_size=256"} <= set(more.overrides)
@@ -183,7 +183,7 @@ def test_if_nothing_fits_it_gives_the_nearest_and_a_larger_batch_that_would(shor
 
 def test_predict_ends_with_the_fixes_of_a_few_jobs_within_100_columns(capfd, monkeypatch):
     monkeypatch.setattr("expbench.prediction.remedies.MAX_JOBS", 1)
-    monkeypatch.setattr("expbench.prediction.predictor.Predictor", lambda: PREDICTOR)
+    monkeypatch.setattr("expbench.prediction.predictor.Predictor", lambda _: PREDICTOR)
     monkeypatch.setattr("expbench.cli.interrupt_on_signals", lambda: None)
     sweep = "predict.tokens=1e12 predict.price_per_gpu_hour=2 predict.fixes_s=600 world_size=1,2"
     sweep += " train.batch_size=512 hardware.memory_gib=6,6.1 train.lr=0.00001,0.1 -m"
