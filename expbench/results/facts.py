@@ -18,6 +18,7 @@ class ModelFacts:
     active_parameters: int | None = None  # those that one token uses, in a mixture of experts
     step_inputs: str | None = None  # a digest of a script's input shapes, unless they vary
     loss_couples_samples: bool | None = None  # whether microbatches change it; `tune` checks
+    trained_parameters: int | None = None  # None unless some are frozen
 
 
 @dataclass

@@ -206,7 +206,8 @@ def _model(job: Job) -> Iterator[str]:
             )
     if args.get("head_width", 0) % 2:
         yield "model.args.head_width is odd, and rotary embeddings rotate pairs: make it even."
-    if "width" in args and "heads" in args and args["width"] // args["heads"] % 2:
+    derives_head_width = "width" in args and "heads" in args and "head_width" not in args
+    if derives_head_width and args["width"] // args["heads"] % 2:
         yield (
             f"model.args.width={args['width']} gives each head an odd width, and rotary embeddings "
             f"rotate pairs of values: make it a multiple of {2 * args['heads']}."

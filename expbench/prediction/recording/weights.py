@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.utils.hooks import RemovableHandle
 
 from expbench.config.schema import Job
 from expbench.measure.optimizers import optimizer_state
@@ -27,6 +28,7 @@ class FakeWeights:
         self._original = dict(workload.module.named_parameters())
         self._replaced: list[tuple[str, Tensor]] = list(self._original.items())
         self.parameters: list[Parameter] = []
+        self._hooks: list[RemovableHandle] = []
         model = workload.module
         experts = {x for module in expert_modules(model).values() for x in module.parameters()}
         for names in aliases(model):
@@ -45,7 +47,8 @@ class FakeWeights:
             self.parameters.append(parameter)
             tracer.log.parameters[tracer.number_of(local_part(new))] = parameter
             if new.requires_grad:
-                new.register_post_accumulate_grad_hook(partial(self._on_gradient, parameter))
+                hook = partial(self._on_gradient, parameter)
+                self._hooks.append(new.register_post_accumulate_grad_hook(hook))
         losses = workload.loss.modules() if isinstance(workload.loss, nn.Module) else ()
         for module in (*model.modules(), *losses):
             for name, other in (
@@ -69,6 +72,8 @@ class FakeWeights:
     def record_update(self, uses_foreach: bool) -> Update:
         """Records the second step, because the first also makes the state."""
         model, log = self._workload.module, self._tracer.log
+        for hook in self._hooks:  # the garbage collector cannot see through them
+            hook.remove()
         for names in aliases(model):
             self._replace(names, self._original[names[0]].dtype, is_local=True)
         if not (optimizers := self._optimizers()):

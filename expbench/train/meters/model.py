@@ -11,8 +11,11 @@ from expbench.train.engine.step import TrainStep
 
 class ModelMeter(Meter[TrainStep]):
     def before_parallelism(self, workload: Workload) -> None:
+        total = sum(each.numel() for each in workload.module.parameters())
+        trained = sum(each.numel() for each in workload.module.parameters() if each.requires_grad)
         self._facts = ModelFacts(
-            parameters=sum(parameter.numel() for parameter in workload.module.parameters()),
+            parameters=total,
+            trained_parameters=trained if trained < total else None,
             tokens_per_sample=workload.tokens_per_sample,
             compute_dtype=compute_dtype(self.job, workload.module),
         )
