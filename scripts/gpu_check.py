@@ -238,6 +238,32 @@ def watch(session: Session) -> str:
     return f"30 steps recorded, and {len(rank['steps'])} traced"
 
 
+def out_of_memory(session: Session) -> str:
+    """A watched job asks for 1 GiB in its fourth step, under a limit of 400 MiB."""
+    script = ROOT / "tests/support/scripts/hungry.py"
+    job = [session.python, script, "request", 3, "caught", *([] if session.on_cpu else ["cuda"])]
+    with suppress(CheckFailed):  # the job has to fail
+        session.run("hungry", "-m", "expbench", "watch", "hydra.run.dir=hungry", "--", *job)
+    run = json.loads(session.run("out_of_memory", "-m", "expbench", "analyze", "hungry", "--json"))
+    memory = run["memory"]
+    require(memory, "the job left no snapshot: see hungry.log and .err")
+    require(memory["device"] == ("cpu" if session.on_cpu else "cuda:0"), "it is of another device")
+    request, held = memory["oom_request_bytes"], memory["by_category"]
+    require(request == 2**30, f"the request is given as {request} bytes")
+    moments = held["optimizer_state"] / (held["parameters"] or 1)
+    require(abs(moments - 2) < 0.01, f"optimizer state is {moments:.2f} times the parameters")
+    lines = script.read_text().splitlines()
+    sites = {lines[x["line"] - 1].rpartition("# ")[2]: x["bytes"] for x in memory["top_sites"]}
+    require(
+        sites.get("hidden") == 16 * 2**20, f"its hidden layers hold {sites.get('hidden')} bytes"
+    )
+    require(memory["capacity_bytes"], "its capacity is unknown")
+    return (
+        f"{memory['held_bytes'] / 2**20:.0f} MiB held of {memory['capacity_bytes'] / 2**20:.0f}, "
+        f"of which {held['unknown'] / 2**20:.0f} unknown"
+    )
+
+
 def llama_compiled(session: Session) -> str:
     compiler = "compiler=aot_eager" if session.on_cpu else "compiler=inductor"
     return llama(session, "llama_compiled", compiler, "profiler=none")
@@ -264,6 +290,7 @@ CHECKS: dict[Check, float] = {
     trace_analysis: 30,
     prediction: 60,
     watch: 60,
+    out_of_memory: 60,
     nccl_tests: 240,
     gpu_tests: 180,
     exclusive_gpu_tests: 200,

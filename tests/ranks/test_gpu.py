@@ -187,6 +187,8 @@ def test_cuda_graphs_have_a_peak_but_no_timeline(job_of):
 def test_running_out_of_device_memory_is_oom(bench):
     (result,) = bench(GPU, "train.batch_size=4096", "train.seq_len=16384")
     assert result.status == "oom"
+    memory = result.out_of_memory.memory
+    assert memory.device != "cpu" and memory.oom_request_bytes and memory.by_category["parameters"]
 
 
 @pytest.mark.quiet

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from types import FrameType
 from typing import Any
 
@@ -63,6 +64,10 @@ class Census:
             self._label([tensor], category, stacks.get(node, ()), node.name())
         self._label((tensor for tensor, _, _ in saved), "activations")
 
+        forwards = [n for n, frame in enumerate(frames) if frame.f_code.co_name == "forward"]
+        in_forward = frames[: max(forwards, default=-1) + 1]
+        self._label((x for frame in in_forward for x in _variables(frame, depth=0)), "temporary")
+
         search = VariableSearch()
         with suppress(MemoryError):
             search.search(frames, self._of_type(nn.Module))
@@ -70,10 +75,10 @@ class Census:
             self._label([tensor], "other", place, names_state=True)
         for tensor, node, _ in saved:  # such as a mask
             self._label([tensor], "activations", stacks.get(node, ()), node.name())
-        for frame in frames:
-            if not is_framework(frame.f_code.co_filename):
-                break
-            self._label(_tensors_in(list(frame.f_locals.values())), "temporary", stack)
+        for frame in takewhile(lambda each: is_framework(each.f_code.co_filename), frames):
+            self._label(_variables(frame, depth=2), "temporary", stack)
+        for index, frame in reversed(list(enumerate(in_forward))):
+            self._label(_variables(frame, depth=0), "temporary", stack[index + 1 :])
         self._label(tensors, "other")
         if small_bytes:
             places = Counter(place for tensor, place in search.found if self._is_small(tensor))
@@ -162,6 +167,10 @@ def _finished_nodes(nodes: list[Any], saving: set[Any]) -> set[Any]:
     """Those of earlier steps, whose backward has run. Their outputs are just being kept."""
     earlier = (graph for graph in separate_graphs(nodes) if graph[-1] is not nodes[-1])
     return {node for graph in earlier if saving.isdisjoint(graph) for node in graph}
+
+
+def _variables(frame: FrameType, depth: int) -> Iterator[Tensor]:
+    return _tensors_in(list(frame.f_locals.values()), depth + 1)
 
 
 def _buffers(module: nn.Module) -> Iterable[Tensor | None]:

@@ -1,6 +1,6 @@
 """Trains a small language model until a planted fault exhausts a real limit on its memory.
 
-Usage: hungry.py FAULT STEP. The lines that tests look for end with a comment that names them.
+Usage: hungry.py FAULT STEP [caught] [cuda]. A line that tests look for ends with its name.
 """
 
 import re
@@ -42,6 +42,10 @@ class Model(nn.Module):
 
 
 def limit_memory(further_mib):
+    if "cuda" in sys.argv:
+        _, total = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(further_mib * MIB / total)
+        return
     used = 1024 * int(re.search(r"VmData:\s+(\d+)", Path("/proc/self/status").read_text())[1])
     resource.setrlimit(resource.RLIMIT_DATA, (used + further_mib * MIB,) * 2)
 
@@ -49,6 +53,8 @@ def limit_memory(further_mib):
 def train(fault, failing_step):
     torch.manual_seed(0)
     torch.set_num_threads(1)
+    if "cuda" in sys.argv:
+        torch.set_default_device("cuda")
     model = Model()
     optimizer = torch.optim.AdamW(model.parameters())
     kept = []
