@@ -2,6 +2,7 @@
 
 import json
 
+from support.jobs import custom
 from support.paths import SCRIPTS
 from support.watched_jobs import watch
 
@@ -22,7 +23,7 @@ def test_a_script_that_fails_in_a_timed_step(bench, command):
     failure = result.out_of_memory
     assert (result.status, failure.request_bytes) == ("oom", 1024 * MIB)
     assert failure.held_bytes < 60 * MIB and 350 * MIB < failure.capacity_bytes < 500 * MIB
-    found = json.loads(command("analyze", bench.directory, "--json").out)
+    found = json.loads(command("analyze", bench.directory, "--json").stdout)
     assert [each["kind"] for each in found["findings"]] == ["out_of_memory"]
     assert found["memory"]["oom_request_bytes"] == 1024 * MIB
     lines = by_name(found["memory"])
@@ -30,22 +31,21 @@ def test_a_script_that_fails_in_a_timed_step(bench, command):
     assert "hungry.py" in (bench.directory / "report.html").read_text()
 
 
-def test_a_built_in_model_under_ddp(bench):
-    huge = "train.batch_size=64", "train.seq_len=1024", "model.args.vocab_size=2000000"
-    small = "model.args.layers=1", "model.args.dim=16", "model.args.heads=1"
-    (result,) = bench("model=llama", *huge, *small, "world_size=2", NO_SEARCH)
+def test_a_factorys_model_under_ddp(bench):
+    (result,) = bench(*custom("exhausts_memory", file="faulty"), "world_size=2", NO_SEARCH)
     memory = result.out_of_memory.memory
-    assert memory.oom_request_bytes == 4 * 64 * 1024 * 2_000_000
-    assert memory.by_category["gradients"] == memory.by_category["parameters"]  # DDP's buckets
-    assert memory.oom_site.file.endswith("models/llama.py")
+    assert (result.out_of_memory.rank, memory.oom_request_bytes) == (1, 2**60)
+    assert memory.oom_site.file.endswith("faulty.py") and memory.oom_phase == "forward"
+    # DDP's buckets are the only gradients, since the step began with zero_grad.
+    assert memory.by_category["gradients"] == memory.by_category["parameters"] > 0
 
 
 def test_a_watched_job_that_catches_the_error_with_no_memory_left(tmp_path, bare_python, command):
     done = watch(tmp_path, bare_python, HUNGRY, "exhaust", 1, "caught")
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    found = json.loads(command("analyze", "run", "--json").out)
+    found = json.loads(command("analyze", "run", "--json").stdout)
     assert [(x["kind"], x["step"]) for x in found["findings"]] == [("out_of_memory", 1)]
     assert by_name(found["memory"])["exhaust"] > 0.9 * found["memory"]["held_bytes"] > 100 * MIB
     assert found["memory"]["savings"][0]["kind"] == "release"
-    ending = command("analyze", "run").out.splitlines()[-1].strip()
+    ending = command("analyze", "run").stdout.splitlines()[-1].strip()
     assert ending.startswith("expbench predict hardware=") and ending.endswith("exhaust 1 caught")

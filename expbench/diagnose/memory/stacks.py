@@ -4,11 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from expbench.system.code import is_framework, is_users
 
 _MAX_TEXT, _MAX_CACHED = 500, 200_000
+_FIELDS = itemgetter("filename", "line", "name")
 _NATIVE_FILE = re.compile(r"^(\?\?|:0|)$|\.(c|cc|cpp|cxx|cu|cuh|h|hpp|S|so)$")
 
 # Each is searched for in "FILE FUNCTION". For the phase and the category, the first match counts.
@@ -71,7 +73,8 @@ class Stacks:
     def number(self, frames: Sequence[Any] | None) -> int:
         ids = tuple(map(id, frames or ()))
         if (number := self._by_ids.get(ids)) is None:
-            number = self._numbers.setdefault(_read_stack(frames or ()), len(self._numbers))
+            stack = _read_stack(tuple(map(_FIELDS, frames or ())))
+            number = self._numbers.setdefault(stack, len(self._numbers))
             if len(self._by_ids) < _MAX_CACHED:
                 self._by_ids[ids] = number
         return number
@@ -80,29 +83,31 @@ class Stacks:
         return list(self._numbers)
 
 
-def _read_stack(frames: Sequence[Any]) -> Stack:
+@lru_cache(maxsize=_MAX_CACHED)
+def _read_stack(frames: tuple[tuple[str, int, str], ...]) -> Stack:
     """The innermost frame comes first."""
     site = library = phase = category = None
     traits, has_python = frozenset[str](), False
-    for frame in frames:
-        function = _read_function(frame.get("filename", ""), frame.get("name", ""))
+    for file, line, name in frames:
+        function = _read_function(file, name)
         if function.kind != "native":
             has_python = True
             if site is None and function.kind == "user":
-                site = Frame(function.file, _line_of(frame), function.name)
+                site = Frame(function.file, _checked(line), function.name)
             elif site is None and library is None and function.kind == "library":
-                library = Frame(function.file, _line_of(frame), function.name)
+                library = Frame(function.file, _checked(line), function.name)
         if phase == "forward" and function.phase == "backward":
             phase, traits = "backward", traits | {"recomputed"}
         phase, category = phase or function.phase, category or function.category
         if function.traits:
             traits |= function.traits
+    if phase is None and has_python and "loss" in traits:  # often computed outside any module
+        phase = "forward"
     return Stack(site, library, phase, category, traits, has_python, is_empty=False)
 
 
-def _line_of(frame: Any) -> int:
-    line = int(frame.get("line") or 0)
-    return line if 0 <= line < 1 << 31 else 0
+def _checked(line: object) -> int:
+    return line if isinstance(line, int) and 0 <= line < 1 << 31 else 0
 
 
 @lru_cache(maxsize=_MAX_CACHED)

@@ -19,6 +19,8 @@ from .lines import LineTracer
 from .snapshot import take_snapshot
 
 _RESERVE_BYTES = 32 << 20
+# Their exceptions quote that of another process.
+_LAUNCHERS = ("torch.multiprocessing", "torch.distributed.elastic", "subprocess")
 
 
 class MemoryExplainer:
@@ -55,6 +57,8 @@ def before_exit_in_a_handler(callback: Callable[[BaseException], object]) -> Non
 
 def out_of_memory_behind(error: BaseException) -> BaseException | None:
     """The first of the exceptions that this one was raised from, if that ran out of memory."""
+    if type(error).__module__.startswith(_LAUNCHERS):
+        return None
     chain, cause = [error], error.__cause__
     while cause is not None and cause not in chain:
         chain.append(cause)
