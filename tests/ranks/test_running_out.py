@@ -28,7 +28,8 @@ def test_a_script_that_fails_in_a_timed_step(bench, command):
     assert found["memory"]["oom_request_bytes"] == 1024 * MIB
     lines = by_name(found["memory"])
     assert lines["hidden"] == lines["gelu"] == 4 * 8 * 128 * 1024 * 4
-    assert "hungry.py" in (bench.directory / "report.html").read_text()
+    assert command("report", bench.directory).returncode in (0, 1)
+    assert "category, at the failure" in (bench.directory / "report.html").read_text()
 
 
 def test_a_factorys_model_under_ddp(bench):

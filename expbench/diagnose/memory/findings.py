@@ -74,6 +74,8 @@ def failure_message(memory: MemoryDiagnosis) -> str:
     message += f". Tensors held {size(memory.held_bytes)}"
     if memory.capacity_bytes:
         message += f" of the {size(memory.capacity_bytes)} that they could have"
+        if request and request > memory.capacity_bytes:
+            message += ", which the request alone exceeds"
     return f"{message}.{_largest(memory)}"
 
 
