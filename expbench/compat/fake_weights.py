@@ -31,7 +31,7 @@ def convert_parameters_in_place(fake_like: Callable[[Tensor, torch.dtype], Tenso
             everything.update(module._parameters)
             module._parameters = everything
 
-    nn.Module._apply = apply_in_place  # type: ignore[method-assign, assignment]
+    nn.Module._apply = apply_in_place  # type: ignore[method-assign]
 
 
 def _keeping_values(convert: Any) -> Any:

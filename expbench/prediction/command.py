@@ -66,7 +66,8 @@ def predict(
     words, command = split_command(words)
     settings = [word for word in words if word not in ("-m", "--multirun")]
     with own_hydra_state():
-        composer = Composer(config_dir=config_dir and os.fspath(config_dir), command=command)
+        folder = os.fspath(config_dir) if config_dir else None
+        composer = Composer(config_dir=folder, command=command)
         return forecast(composed_jobs(composer, settings)).predictions
 
 

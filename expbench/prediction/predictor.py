@@ -36,9 +36,10 @@ class Predictor:
 
     def step_ms(self, job: Job, profile: Profile) -> float:
         if job.has_workload:
-            return 1000 * simulate(job, profile, self.recording(job))[0].device
-        like, recording, _ = self.scripts.simulated(job, profile)
-        return 1000 * simulate(like, profile, recording)[0].device
+            recording = self.recording(job)
+        else:
+            job, recording, _ = self.scripts.simulated(job, profile)
+        return 1000 * simulate(job, profile, recording.typical or recording)[0].device
 
     def anchor_scale(self, anchors: Sequence[tuple[Job, float]], profile: Profile) -> float:
         """Measured over predicted time, for jobs with their measured times."""
@@ -63,11 +64,12 @@ class Predictor:
                 for reason in own_step_conflicts(job):
                     raise Conflict(reason)
             timelines = simulate(job, profile, recording)
+            typical = simulate(job, profile, recording.typical) if recording.typical else timelines
         except (Conflict, Unmodelled) as error:
             status = "skipped" if isinstance(error, Conflict) else "unmodelled"
             return replace(blank, status=status, error=str(error))  # type: ignore[arg-type]
 
-        busiest = min(timelines, key=lambda timeline: timeline.seconds["bubble"])
+        busiest = min(typical, key=lambda timeline: timeline.seconds["bubble"])
         fullest = max(timelines, key=lambda timeline: timeline.peak)
         to_ms = 1000 * (scale or 1)
         step_ms = busiest.device * to_ms
@@ -83,7 +85,7 @@ class Predictor:
             warnings=[*blank.warnings, *recording.caveats, *caveats.of_settings(job, profile)],
         )
         add_fit(prediction, timelines, job, profile)
-        _add_throughput(prediction, step_ms / 1000, job, profile, recording)
+        _add_throughput(prediction, step_ms / 1000, job, profile, recording.typical or recording)
         if not has_samples:
             prediction.samples_per_s = None
         return prediction

@@ -22,6 +22,7 @@ from expbench.prediction.commands.records import (
 )
 from expbench.prediction.commands.running import record_script
 from expbench.prediction.events import Recording, Unmodelled
+from expbench.prediction.recording.fusion import fuse_segments
 
 _DDP_OPTIONS = tuple(f"parallelism.{x}" for x in ("bucket_cap_mb", "bucket_views", "comm_hook"))
 _THREADS = "cluster.threads_per_rank"
@@ -175,8 +176,6 @@ def _changed_settings(job: Job, changes: list[str]) -> Iterator[tuple[str, objec
 def _recording_for(job: Job, found: Recorded) -> Recording:
     recording, setup = found.recording, found.setup
     if job.compiler.backend == "inductor":
-        from expbench.prediction.recording.watchers import fuse_segments  # which imports torch
-
         recording = replace(recording, segments=copy.deepcopy(recording.segments))
         fuse_segments(recording.segments, is_whole=job.compiler.scope == "model")
     if job.parallelism.shards_parameters and setup.settings["parallelism.data"] == "ddp":

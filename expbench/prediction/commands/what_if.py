@@ -117,24 +117,25 @@ def _gradients(segment: Segment) -> set[int]:
 
 
 def _smaller(event: Event, parts: int, scales: Callable[[int], bool]) -> Event:
-    if isinstance(event, Allocation):
-        return event._replace(bytes=int(event.bytes / parts)) if scales(event.storage) else event
+    if isinstance(event, Allocation) and scales(event.storage):
+        return Allocation(event.storage, int(event.bytes / parts), event.category)
     if not isinstance(event, Operator):
         return event
     reads, writes = (
-        {s: size // parts if scales(s) else size for s, size in each.items()}
+        {storage: size // parts if scales(storage) else size for storage, size in each.items()}
         for each in (event.reads, event.writes)
     )
     work = event.work
     if isinstance(work, AttentionCall):
-        work = work._replace(
-            heads=work.heads // parts, key_value_bytes=work.key_value_bytes // parts
-        )
+        heads, *shape, key_value_bytes, ring = work
+        work = AttentionCall(heads // parts, *shape, key_value_bytes // parts, ring)  # type: ignore[arg-type, call-arg]
     elif isinstance(work, MatmulCall) and any(map(scales, event.reads)):
+        batch, rows, columns, depth, dtype = work
         if not any(map(scales, event.writes)):  # a weight's gradient sums over the batch
-            work = work._replace(depth=work.depth / parts)
-        elif work.batch > 1:
-            work = work._replace(batch=work.batch / parts)
+            depth /= parts
+        elif batch > 1:
+            batch /= parts
         else:
-            work = work._replace(rows=work.rows / parts)
+            rows /= parts
+        work = MatmulCall(batch, rows, columns, depth, dtype)
     return replace(event, reads=reads, writes=writes, work=work)

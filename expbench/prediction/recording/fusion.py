@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from expbench.prediction.events import Allocation, Event, Gradient, Operator
+from expbench.prediction.events import LOSS, Allocation, Event, Gradient, Operator, Segment
 
 _SCALAR_BYTES = 8
 _OPERATORS_PER_KERNEL = 6  # assumed: a region of many shapes is more than one kernel
@@ -34,6 +34,14 @@ class _Region:
     operators: list[Operator] = field(default_factory=list)
     allocations: list[Allocation] = field(default_factory=list)
     after: list[Event] = field(default_factory=list)
+
+
+def fuse_segments(segments: Sequence[Segment], is_whole: bool) -> None:
+    """Fuses the blocks, or the whole model. The loss is computed outside of what is compiled."""
+    compiled = [(x, x.is_block or (is_whole and x.name != LOSS)) for x in segments]
+    forward = [Pass(segment.forward, is_compiled, False) for segment, is_compiled in compiled]
+    backward = [Pass(segment.backward, is_compiled, True) for segment, is_compiled in compiled]
+    fuse([*forward, *reversed(backward)])
 
 
 def fuse(passes: Sequence[Pass]) -> None:

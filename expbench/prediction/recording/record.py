@@ -32,10 +32,11 @@ from expbench.prediction.events import AttentionCall, Recording, Segment, Unmode
 from expbench.prediction.recording.accelerator import gpu_kernels
 from expbench.prediction.recording.build import build_without_weights
 from expbench.prediction.recording.draws import DrawingTracer, Draws
+from expbench.prediction.recording.fusion import fuse_segments
 from expbench.prediction.recording.random_work import record_random_work
 from expbench.prediction.recording.repeats import Repeats
 from expbench.prediction.recording.segments import SegmentLog, trained_layers
-from expbench.prediction.recording.watchers import Watchers, fuse_segments
+from expbench.prediction.recording.watchers import Watchers
 from expbench.prediction.recording.weights import FakeWeights
 from expbench.train.engine import precision
 from expbench.train.engine.build import build_batches

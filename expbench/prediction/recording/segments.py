@@ -31,12 +31,15 @@ class SegmentLog:
     """An operator of backward belongs to the segment whose forward made its autograd node."""
 
     def __init__(self) -> None:
-        self.segments = [Segment("")]
         self.update: list[Event] = []
         self.parameters: dict[int, Parameter] = {}  # by the number of their storage
         self._phase: Literal["forward", "backward", "update"] | None = None
-        self._first_nodes = [0]
-        self._segment = self.segments[0]
+        self.restart()
+
+    def restart(self) -> None:
+        self.segments = [Segment("")]
+        self._segment, self._first_nodes = self.segments[0], [0]
+        self._calls = Counter[str]()  # by layer
 
     @property
     def is_step(self) -> bool:
@@ -47,14 +50,14 @@ class SegmentLog:
 
     def watch(self, model: nn.Module, layers: Iterable[str], blocks: Collection[str]) -> None:
         """Begins a segment whenever forward calls one of the layers."""
-        calls, inside = Counter[str](), list[str]()
+        inside: list[str] = []
 
         def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
             if self._phase == "forward" and not (inside or is_in_backward()):
-                calls[name] += 1
+                self._calls[name] += 1
                 inputs = (x for x in tensors_in((args, kwargs)) if x.requires_grad)
                 received = sum(part.nbytes for each in inputs for part in inner_tensors(each))
-                label = f"{name}@{calls[name]}" if calls[name] > 1 else name
+                label = f"{name}@{self._calls[name]}" if self._calls[name] > 1 else name
                 self._begin_segment(label, name in blocks, received)
             inside.append(name)
 

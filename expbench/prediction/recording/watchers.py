@@ -1,6 +1,6 @@
 """What a recording has to know of a model beyond its operators: its experts and its masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -17,8 +17,6 @@ from expbench.models.emulated_grouped import AnyGroupedMatmul
 from expbench.models.experts import expert_count
 from expbench.models.finding_experts import expert_modules
 from expbench.prediction import caveats
-from expbench.prediction.events import LOSS, Segment
-from expbench.prediction.recording.fusion import Pass, fuse
 from expbench.prediction.recording.tracer import Tracer
 
 
@@ -90,11 +88,3 @@ class Watchers:
             self._knows_masks = False
             self._caveats.append(f"FLOPs and MFU are unknown: {error}.")
             return None
-
-
-def fuse_segments(segments: Sequence[Segment], is_whole: bool) -> None:
-    """Fuses the blocks, or the whole model. The loss is computed outside of what is compiled."""
-    compiled = [(x, x.is_block or (is_whole and x.name != LOSS)) for x in segments]
-    forward = [Pass(segment.forward, is_compiled, False) for segment, is_compiled in compiled]
-    backward = [Pass(segment.backward, is_compiled, True) for segment, is_compiled in compiled]
-    fuse([*forward, *reversed(backward)])

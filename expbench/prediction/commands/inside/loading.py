@@ -56,7 +56,7 @@ def load_no_weights(stop: Stop) -> list[str]:
 
 
 def _patch_transformers(stop: Stop, caveats: list[str], modeling: Any) -> None:
-    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls: Any, /, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         config, name = kwargs.pop("config", None), pretrained_model_name_or_path
         dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
         attention = kwargs.pop("attn_implementation", None)
@@ -83,7 +83,7 @@ def _patch_transformers(stop: Stop, caveats: list[str], modeling: Any) -> None:
 
 
 def _patch_diffusers(modeling: Any) -> None:
-    def from_pretrained(cls: Any, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
+    def from_pretrained(cls: Any, /, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         options = {key: x for key, x in kwargs.items() if key in _HUB_OPTIONS}
         model = cls.from_config(cls.load_config(pretrained_model_name_or_path, **options))
         return model.to(kwargs.get("torch_dtype") or torch.float32).eval()

@@ -1,5 +1,7 @@
 """One of a script's microbatches: what it was given, and what it found held from earlier ones."""
 
+import gc
+
 from torch import Tensor, nn
 
 from expbench.prediction.commands.inside.models import Models
@@ -27,6 +29,7 @@ class Microbatch:
     def start_recording(self, models: Models, script: FakeScript) -> None:
         log = script.tracer.log
         models.register_parameters()
+        gc.collect()  # what is only left in a cycle would not last through a run
         script.tracer.restart()
         log.begin("forward")
         # Such as the last step's logits, which a variable holds until the new ones replace them.

@@ -18,6 +18,7 @@ from expbench.prediction.commands.records import Request
 from expbench.prediction.recording.accelerator import gpu_kernels
 from expbench.script.changes.hooks import change_arguments
 from expbench.script.changes.table import changes_of
+from expbench.script.checking.randomness import seed_process
 
 _for_good = ExitStack()  # never closed: the process is killed
 
@@ -33,6 +34,7 @@ def prepare(request: Request, answers: Answers) -> None:
         # It would look for the GPU. Its passes over the gradients are simulated.
         change_arguments(GradScaler, lambda given: given.update(enabled=False))
         _for_good.enter_context(gpu_kernels(job.train.attention))
+    seed_process()  # so that shuffled batches give the same answer every time
     ranks.run_only_the_first(request)
     caveats = loading.load_no_weights(answers.stop)
     parts = tracer, tensors, Wrappers(answers.stop), CompileCalls()

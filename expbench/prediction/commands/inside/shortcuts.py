@@ -43,7 +43,7 @@ class Shortcuts:
             kind = type(block), _shapes(list(block.parameters()))
             block.forward = partial(self._forward, kind, block.forward)
 
-    def _forward(self, kind: Hashable, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, kind: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         """A block passes its input on, once one like it has returned a tensor of that shape."""
         hidden = args[0] if args else kwargs.get("hidden_states")
         if not (self.is_on and isinstance(hidden, Tensor)):

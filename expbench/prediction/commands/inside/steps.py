@@ -4,6 +4,9 @@ A microbatch lasts from an outermost call of a model to the end of the next back
 microbatches, the largest is recorded.
 """
 
+import pickle
+import random
+import sys
 from contextlib import ExitStack
 from functools import partial, wraps
 from threading import get_ident
@@ -98,7 +101,8 @@ class StepRecorder:
             microbatch.note_call(model, self._script)
         if not self._is_recording:
             return self._shortcuts.call(model, run, args, kwargs)
-        output = run(*args, **kwargs)
+        before, output = _random_states(), run(*args, **kwargs)
+        self._script.tracer.has_drawn |= _random_states() != before
         if self._is_recording:  # a LightningModule may have called backward
             self._log.end_model()
         return output
@@ -193,6 +197,11 @@ class StepRecorder:
         waiting = set(self._models.optimized_weights()) - set(parameters_of(optimizers))
         if used & waiting:
             self._stop(_TAKE_TURNS)
+
+
+def _random_states() -> bytes:
+    numpy = sys.modules.get("numpy.random")
+    return pickle.dumps([random.getstate(), numpy and numpy.get_state()])
 
 
 def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:

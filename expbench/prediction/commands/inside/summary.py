@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from expbench.measure.optimizers import optimizer_state, parameters_of
 from expbench.models.nested import tensors_in
+from expbench.prediction.caveats import RANDOM_NUMBERS
 from expbench.prediction.commands.inside.microbatch import Microbatch
 from expbench.prediction.commands.inside.models import Models
 from expbench.prediction.commands.inside.script import FakeScript
@@ -184,6 +185,8 @@ def _caveats(script: FakeScript, setup: ScriptSetup, recorded: Microbatch) -> It
         yield _NEVER_CUDA
     if setup.world_size > 1 and not (script.wrappers.modules or script.tracer.has_communicated):
         yield _NO_GROUP
+    if script.tracer.has_drawn:
+        yield RANDOM_NUMBERS
     if script.compile_calls.functions and not recorded.is_compiled_whole:
         names = ", ".join(sorted(script.compile_calls.functions))
         yield f"The compiled functions {names} are taken to run eager operators."

@@ -18,6 +18,7 @@ from expbench.compat.weightless import FakeTensor, FakeTensorMode
 from expbench.script.checking.places import is_users
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+_NEED_DATA = ("__deepcopy__", "data_ptr", "__format__", "numpy", "__array__")
 _MAX_REAL_ELEMENTS = 2**20
 _CUDA = torch.device("cuda", 0)
 # What the user's own code reads of any tensor. Libraries must see the truth, or they would call
@@ -59,8 +60,8 @@ class FakeTensors(TorchFunctionMode):
             if is_told and is_users(next(_callers()).f_code.co_filename):
                 return _ON_CUDA[func]
             return func(*args)
-        if args and isinstance(args[0], FakeTensor) and name in _WITHOUT_DATA:
-            return _WITHOUT_DATA[name](self, *args, **kwargs)
+        if args and isinstance(args[0], FakeTensor) and name in _NEED_DATA:
+            return self._without_data(name, *args)
         is_for_cuda = False
         if self._fakes_cuda and (name in ("to", "cuda", "type", "pin_memory") or kwargs):
             if name == "pin_memory":
@@ -79,33 +80,24 @@ class FakeTensors(TorchFunctionMode):
     def _is_on_gpu(self, tensor: Tensor) -> bool:
         return self.has_asked_for_cuda and (isinstance(tensor, FakeTensor) or tensor in self.on_gpu)
 
-    def _copy(self, tensor: Tensor, memo: Any) -> Tensor:
-        """Copying a fake tensor would also copy its mode, and two modes do not mix."""
-        fake = self.fake_like(tensor)
-        if isinstance(tensor, nn.Parameter):
-            return nn.Parameter(fake, tensor.requires_grad)
-        return fake
-
-    def _address(self, tensor: Tensor) -> int:
-        """accelerate tells parameters apart by their addresses. Others might read from them."""
-        is_accelerate = next(_callers()).f_globals["__name__"].startswith("accelerate.")
-        return id(tensor) if is_accelerate else 0
-
-    def _ones(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """For a value that is read to be logged."""
-        import numpy as np  # which the script has, if it gets here
-
-        dtype = str(tensor.dtype).removeprefix("torch.").replace("bfloat16", "float32")
-        return np.broadcast_to(np.ones((), dtype), tensor.shape)
+    def _without_data(self, name: str, tensor: Tensor, *args: Any) -> Any:
+        if name == "__deepcopy__":  # which would also copy its mode, and two modes do not mix
+            fake, is_weight = self.fake_like(tensor), isinstance(tensor, nn.Parameter)
+            return nn.Parameter(fake, tensor.requires_grad) if is_weight else fake
+        if name == "data_ptr":  # accelerate tells parameters apart by it. Others might read there.
+            is_accelerate = next(_callers()).f_globals["__name__"].startswith("accelerate.")
+            return id(tensor) if is_accelerate else 0
+        if name == "__format__":
+            return format(1.0, *args)
+        return _ones_like(tensor)
 
 
-_WITHOUT_DATA: dict[str, Any] = {
-    "__deepcopy__": FakeTensors._copy,
-    "data_ptr": FakeTensors._address,
-    "numpy": FakeTensors._ones,
-    "__array__": FakeTensors._ones,
-    "__format__": lambda mode, tensor, spec: format(1.0 if spec else "fake", spec),
-}
+def _ones_like(tensor: Tensor) -> Any:
+    """For values that are read to be logged."""
+    import numpy as np  # which the script has, if it gets here
+
+    dtype = str(tensor.dtype).removeprefix("torch.").replace("bfloat16", "float32")
+    return np.broadcast_to(np.ones((), dtype), tensor.shape)
 
 
 def _on_cpu(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, Any, bool]:

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from expbench.compat.dispatch import is_in_backward, is_recomputing
+from expbench.compat.operators import ITEM
 from expbench.models.nested import tensors_in
 from expbench.prediction.commands.inside.answers import Answers
-from expbench.prediction.events import Allocation, CollectiveCall, Event, Segment, Unmodelled
+from expbench.prediction.events import Allocation, CollectiveCall, Event, Unmodelled
 from expbench.prediction.recording.segments import SegmentLog
 from expbench.prediction.recording.tracer import Tracer
 
@@ -28,10 +29,6 @@ class ScriptLog(SegmentLog):
     @property
     def is_recording(self) -> bool:
         return self._phase is not None
-
-    def restart(self) -> None:
-        self.segments, self._first_nodes = [Segment("")], [0]
-        self._segment = self.segments[0]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -58,12 +55,13 @@ class ScriptTracer(Tracer):
         super().__init__(log, axes={}, ring=1)
         self._answers = answers
         self.is_in_model = self.has_recomputed = self.has_communicated = False
+        self.has_drawn = False  # a single random number inside a model, as LayerDrop does
         self.is_loading: Callable[[], bool] = lambda: False
 
     def restart(self) -> None:
         """Forgets what earlier microbatches and evaluations have shown."""
         self.log.restart()
-        self.guessed_values = False
+        self.guessed_values = self.has_drawn = False
         self.opaque.clear()
         self.shapeless.clear()
 
@@ -90,6 +88,8 @@ class ScriptTracer(Tracer):
 
     def _note(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], *rest: Any) -> None:
         self.has_recomputed |= self.log.is_step and is_recomputing()
+        if self.is_in_model and torch.Tag.nondeterministic_seeded in func.tags:
+            self.has_drawn |= all(each.numel() == 1 for each in tensors_in(rest[1]))
         known = [each for each in inputs if self.knows(each)] if func.namespace == "c10d" else []
         super()._note(func, args, kwargs, inputs, *rest)
         if len(known) == len(inputs):
@@ -97,7 +97,7 @@ class ScriptTracer(Tracer):
 
     def _guess(self, func: Any, tensor: Tensor) -> float | bool:
         """Outside the model, a number is read to be logged, and decides no shape."""
-        if self.is_in_model or func is not torch.ops.aten._local_scalar_dense.default:
+        if self.is_in_model or func is not ITEM:
             return super()._guess(func, tensor)
         return False if tensor.dtype == torch.bool else 1.0 if tensor.is_floating_point() else 1
 

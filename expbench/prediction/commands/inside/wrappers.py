@@ -75,7 +75,7 @@ class Wrappers:
         fake_sharding.make_ddp_pass_through()
 
     def _on_ddp(self, ddp: Any, given: dict[str, Any]) -> None:
-        group = given["process_group"] or dist.group.WORLD
+        group: Any = given["process_group"] or dist.group.WORLD
         self._require_all_ranks(group.size())
         fake_sharding.initialize_ddp(ddp, given, group)
         self._synchronizers.append(ddp)
