@@ -378,7 +378,7 @@ def test_the_page_draws_measured_and_predicted_points_differently(anchor, comman
         ("hardware=h100 predict.price_per_gpu_hour=2", "set predict.tokens"),
         ("hardware=h100 predict.anchor=.", "There is no result.json"),
         ("hardware=h100 world_size=3 parallelism=fsdp_tp", "needs a multiple"),
-        (f"hardware=h100 script.path={__file__}", "task=script cannot be predicted"),
+        ("hardware=h100 task=collectives", "task=collectives cannot be predicted"),
     ],
 )
 def test_bad_input_is_refused_before_torch_is_imported(command, monkeypatch, overrides, words):

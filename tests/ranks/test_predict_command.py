@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import replace
+from importlib.util import find_spec
 
 import pytest
 
@@ -13,7 +14,6 @@ from expbench.config.validate import hardware_profile
 from expbench.prediction.predictor import Predictor
 from expbench.prediction.resolve import resolve_for
 from expbench.results.prediction import Prediction
-from support.marks import needs_libraries
 from support.paths import SCRIPTS
 from support.script_jobs import script
 
@@ -151,7 +151,7 @@ def test_a_refusal_names_the_line(predicted, flag, code, reason):
     assert reason in ours.error
 
 
-@needs_libraries
+@pytest.mark.needs("libraries", lambda: all(map(find_spec, ("accelerate", "lightning", "peft"))))
 class TestLibraries:
     @pytest.fixture
     def fine_tunes(self, tmp_path):

@@ -6,7 +6,7 @@ from expbench.config.schema import Job
 from expbench.config.script import arguments
 from expbench.config.secret_variables import mask_for
 from expbench.prediction.commands.records import ScriptSetup
-from expbench.results.units import counted, figure
+from expbench.results.units import counted
 
 
 def describe(job: Job, setup: ScriptSetup) -> str:
@@ -23,7 +23,7 @@ def describe(job: Job, setup: ScriptSetup) -> str:
         found.append(job.compiler.backend)
     passes = counted(setup.microbatches, "microbatch")
     if setup.samples:
-        passes += f" of {figure(setup.samples)} samples" if setup.samples > 1 else " of 1 sample"
+        passes += f" of {counted(round(setup.samples), 'sample')}"
     if setup.tokens:
         passes += f" ({round(setup.tokens):,} tokens)"
     ranks = counted(job.processes, "rank")

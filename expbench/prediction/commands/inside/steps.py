@@ -193,9 +193,8 @@ class StepRecorder:
             self._script.answers.note_first_step()
 
     def _require_all_to_update(self, optimizers: list[Optimizer]) -> None:
-        used = {x for model in self._models.called for x in model.parameters() if x.requires_grad}
         waiting = set(self._models.optimized_weights()) - set(parameters_of(optimizers))
-        if used & waiting:
+        if any(weight.requires_grad for weight in waiting):
             self._stop(_TAKE_TURNS)
 
 
