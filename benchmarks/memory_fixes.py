@@ -14,7 +14,7 @@ from measuring import HERE, judge
 import expbench
 
 LIMIT_MIB = 1400  # of which Python and torch take 300 to 500
-ONCE = "repeats=1 train.warmup=2 train.steps=1 profiler=none device=cpu cluster.threads_per_rank=1"
+ONCE = "repeats=1 train.warmup=2 train.steps=1 profiler=none device=cpu"
 ALONE, PAIR = "parallelism=single", "world_size=2 train.batch_size=1 train.seq_len=16"
 LARGE = "model.args.width=512 model.args.ffn_width=2048"
 SCRIPT = f"script.path={HERE}/too_large/train.py"

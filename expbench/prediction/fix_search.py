@@ -210,7 +210,5 @@ def _includes(levels: Levels, other: Levels) -> bool:
 
 
 def needs_other_machines(shortage: Shortage, trial: Trial) -> bool:
-    available = shortage.available_ranks
-    return (
-        RANKS in trial.levels and available is not None and trial.changed.job.processes > available
-    )
+    available = shortage.available_ranks or math.inf
+    return RANKS in trial.levels and trial.changed.job.processes > available

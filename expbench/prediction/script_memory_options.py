@@ -72,8 +72,8 @@ class ScriptOptions:
         operators = (x for block in blocks for x in block.forward if isinstance(x, Operator))
         if self._job.train.attention != "math" and any(map(_makes_scores, operators)):
             yield (
-                "The script's attention keeps all of its scores. A fused kernel would not, which is "
-                "not priced here: call scaled_dot_product_attention (in transformers, "
+                "The script's attention keeps all of its scores. A fused kernel would not, which "
+                "is not priced here: call scaled_dot_product_attention (in transformers, "
                 "attn_implementation=sdpa), with arguments that such a kernel takes."
             )
 

@@ -172,7 +172,7 @@ def test_when_the_time_is_up_it_says_so(shortage_of):
 def test_if_nothing_fits_it_gives_the_nearest_and_a_larger_batch_that_would(shortage_of):
     given = f"{NO_LIBRARIES} parallelism=single model.factory={FACTORIES}/large.py:wide"
     given += " train.precision=fp16"  # which rules out offloading
-    shortage = with_share(shortage_of(given, "train.batch_size=2"), 0.1)
+    shortage = with_share(shortage_of(given, "train.batch_size=2"), 0.25)
     fixes, notes = find_fixes(PREDICTOR, shortage, 600)
     (nearest,) = fixes
     assert not nearest.fits and nearest.peak_bytes < predict(shortage).peak_bytes
