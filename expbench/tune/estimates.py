@@ -73,9 +73,9 @@ class Estimator:
         chosen = chain(order.first(), takewhile(lambda _: time.monotonic() < until, order.rest()))
         counting = progress.counting("Predicting", candidates, "set-ups")
         for _, index in zip(counting, chosen, strict=False):
-            candidates[index].prediction = self._prediction(jobs[index], profile)
+            candidates[index].prediction = self.prediction(jobs[index], profile)
 
-    def _prediction(self, job: Job, profile: Profile) -> Prediction | None:
+    def prediction(self, job: Job, profile: Profile) -> Prediction | None:
         without_loader = replace(job, data=Data())  # so that more set-ups share an answer
         answer = self._ask("predict", _encoded((without_loader, profile)))
         return answer and msgspec.convert(answer, Prediction)

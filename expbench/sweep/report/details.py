@@ -31,8 +31,9 @@ def detail_lines(result: Result) -> Iterator[str]:
     shapes = ", ".join(" x ".join(map(str, shape)) for shape in model.input_shapes or ())
     count = "an unknown number of" if model.parameters is None else f"{model.parameters:,}"
     active = f" ({model.active_parameters:,} active)" if model.active_parameters else ""
+    trained = f" ({model.trained_parameters:,} trained)" if model.trained_parameters else ""
     inputs = f"; inputs {shapes}" if shapes else ""
-    yield f"Model: {count} parameters{active}{flops}{inputs}"
+    yield f"Model: {count} parameters{active}{trained}{flops}{inputs}"
     phases = {name: ms for name, ms in vars(result.phases_ms).items() if ms is not None}
     yield "Phases: " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in phases.items())
     steps = counted(len(result.launches[0].step_ms), "timed step")
