@@ -1,8 +1,12 @@
 """Functional collectives, which autograd and the compiler can follow, and torch keeps private."""
 
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.device_mesh import DeviceMesh
+
+# torch 2.13 deprecates the old name.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 def all_to_all(

@@ -57,9 +57,10 @@ def adapter_options(model: Any, job: Job) -> dict[str, Any]:
         from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING as DEFAULTS
     except ImportError as error:
         raise ConfigError(f"model.lora needs peft ({error}): run `pip install peft`.") from None
-    lora = job.model.lora
-    # peft would look these up itself, but not for a mixture of experts.
-    targets = lora.targets or DEFAULTS.get(model.config.model_type)
+    lora, config = job.model.lora, model.config
+    # peft would look these up itself, but not for a mixture of experts or beside a vision tower.
+    default = DEFAULTS.get(config.model_type) or DEFAULTS.get(config.get_text_config().model_type)
+    targets = lora.targets or default
     return {
         "r": lora.rank,
         "target_modules": ALL_LINEAR if targets == [ALL_LINEAR] else targets,

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from expbench.compat.collectives import all_gather_single
 from expbench.train.parallel.buckets import GroupOf
 from expbench.train.parallel.dtypes import at_least_fp32
 from expbench.train.parallel.parameters import local_part
@@ -50,7 +50,7 @@ class MasterWeights(Optimizer):
                 weight.copy_(master.view_as(weight))
             elif weight.is_contiguous() and weight.numel() % group.size() == 0:
                 own = self._own_slice(parameter, weight).copy_(master)
-                all_gathers.append(dist.all_gather_into_tensor(weight.view(-1), own, group, True))
+                all_gathers.append(all_gather_single(weight.view(-1), own, group, async_op=True))
             else:
                 weight.copy_(self.whole_master(parameter, weight.dtype))
         for work in all_gathers:
@@ -65,7 +65,7 @@ class MasterWeights(Optimizer):
         size = math.ceil(shape.numel() / group.size())
         gathered = master.new_empty(size * group.size())
         padded = nn.functional.pad(master, (0, size - len(master)))
-        dist.all_gather_into_tensor(gathered, padded, group)
+        all_gather_single(gathered, padded, group)
         return gathered[: shape.numel()].view(shape)
 
     def _own_slice(self, parameter: nn.Parameter, values: Tensor) -> Tensor:
