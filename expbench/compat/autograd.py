@@ -23,9 +23,15 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
+def node_of(tensor: Tensor) -> Any:
+    with suppress(RuntimeError):  # a view whose base was changed in place, where that is forbidden
+        return tensor.grad_fn
+    return None
+
+
 def creating_node(tensor: Tensor) -> Any:
     """For a view, the node of the tensor that it looks into."""
-    return (tensor if tensor._base is None else tensor._base).grad_fn
+    return node_of(tensor if tensor._base is None else tensor._base)
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[Tensor, bool]]:

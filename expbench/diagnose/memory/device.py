@@ -121,7 +121,7 @@ def _notes(
         if memory.device == "cpu" and memory.oom_phase == "backward":
             notes.append("Backward's own temporaries were freed by the error, and are not counted.")
         if census.is_partial:
-            notes.append("Too little memory was left to list every tensor, so more was held.")
+            notes.append("The rank could not list all of its tensors, so it held more than this.")
         if census.cached_bytes >= (memory.oom_request_bytes or math.inf):
             notes.append(
                 f"malloc had {size(census.cached_bytes)} free afterwards, in smaller blocks than "

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from ...compat.autograd import creating_node, is_view, node_number, saved_tensors
+from ...compat.autograd import creating_node, is_view, node_number, node_of, saved_tensors
 from ...compat.modules import ddp_bucket_bytes, inner_tensors
 from ...system.code import is_framework
 from ..optimizers import optimizer_state, parameters_of
@@ -44,15 +44,41 @@ class Census:
         self._is_crowded = False  # if so, small tensors are only added up
 
     def take(self, frames: list[FrameType], stack: Frames, lines: LineTracer) -> None:
-        """`frames` and `stack` are those of the failure. A MemoryError leaves what was found."""
+        """`frames` and `stack` are those of the failure. An exception leaves what was found."""
         small_bytes = self._find_objects()
-        tensors, parameters = self._of_type(Tensor), self._of_type(nn.Parameter)
-        self._label(parameters, "parameters")
+        tensors, modules = self._of_type(Tensor), self._of_type(nn.Module)
+        self._label(self._of_type(nn.Parameter), "parameters")
         self._label((x.grad for x in tensors if x.is_leaf and x.requires_grad), "gradients")
         self._label(_tensors_in(optimizer_state(self._of_type(Optimizer))), "optimizer_state")
-        self._label((x for module in self._of_type(nn.Module) for x in _buffers(module)), "other")
+        self._label((x for module in modules for x in _buffers(module)), "other")
+        saved = self._label_graphs(tensors, lines)
+        forwards = [n for n, frame in enumerate(frames) if frame.f_code.co_name == "forward"]
+        in_forward = frames[: max(forwards, default=-1) + 1]
+        self._label((x for frame in in_forward for x in _variables(frame, depth=0)), "temporary")
 
-        nodes = nodes_behind(tensor.grad_fn for tensor in tensors)
+        # What no operator is known to have created gets the best line that is left.
+        search = VariableSearch()
+        with suppress(MemoryError):
+            search.search(frames, modules)
+        for tensor, place in search.found:
+            self._label([tensor], "other", place, in_any_category=True)
+        for tensor, place, operator in saved:  # such as a mask
+            self._label([tensor], "activations", place, operator)
+        for frame in takewhile(lambda each: is_framework(each.f_code.co_filename), frames):
+            self._label(_variables(frame, depth=2), "temporary", stack)
+        for index, frame in reversed(list(enumerate(in_forward))):
+            self._label(_variables(frame, depth=0), "temporary", stack[index + 1 :])
+        self._label(tensors, "other")
+        if small_bytes:
+            places = Counter(place for tensor, place in search.found if self._is_small(tensor))
+            commonest = max(places, key=places.__getitem__, default=())
+            self.blocks[0] = Block(small_bytes, "other", commonest)
+
+    def _label_graphs(
+        self, tensors: list[Tensor], lines: LineTracer
+    ) -> list[tuple[Tensor, Frames, str]]:
+        """Returns what autograd has saved, each with the stack and the name of its node."""
+        nodes = nodes_behind(node_of(tensor) for tensor in tensors)
         stacks = lines.stacks_of(nodes)
         saved = [(x, node, is_output) for node in nodes for x, is_output in saved_tensors(node)]
         created = [(x, creating_node(x)) for x in (*tensors, *(each[0] for each in saved))]
@@ -63,28 +89,7 @@ class Census:
             category = "other" if node in finished else "activations"
             self._label([tensor], category, stacks.get(node, ()), node.name())
         self._label((tensor for tensor, _, _ in saved), "activations")
-
-        forwards = [n for n, frame in enumerate(frames) if frame.f_code.co_name == "forward"]
-        in_forward = frames[: max(forwards, default=-1) + 1]
-        self._label((x for frame in in_forward for x in _variables(frame, depth=0)), "temporary")
-
-        search = VariableSearch()
-        with suppress(MemoryError):
-            search.search(frames, self._of_type(nn.Module))
-        for tensor, place in search.found:
-            self._label([tensor], "other", place, names_state=True)
-        for tensor, node, _ in saved:  # such as a mask
-            self._label([tensor], "activations", stacks.get(node, ()), node.name())
-        for frame in takewhile(lambda each: is_framework(each.f_code.co_filename), frames):
-            self._label(_variables(frame, depth=2), "temporary", stack)
-        for index, frame in reversed(list(enumerate(in_forward))):
-            self._label(_variables(frame, depth=0), "temporary", stack[index + 1 :])
-        self._label(tensors, "other")
-        if small_bytes:
-            places = Counter(place for tensor, place in search.found if self._is_small(tensor))
-            self.blocks[0] = Block(
-                small_bytes, "other", max(places, key=places.__getitem__, default=())
-            )
+        return [(tensor, stacks.get(node, ()), node.name()) for tensor, node, _ in saved]
 
     def bucket_bytes(self) -> int:
         """Those of DDP's buckets that no tensor in Python looks into."""
@@ -140,12 +145,12 @@ class Census:
         category: str,
         frames: Frames = (),
         operator: str | None = None,
-        names_state: bool = False,
+        in_any_category: bool = False,
     ) -> None:
         """A parameter's line is its variable's, and not that of an operator that uses it."""
         for address, size in self._storages(tensors):
             block = self.blocks.setdefault(address, Block(size, category))
-            if names_state or block.category == category:
+            if in_any_category or block.category == category:
                 block.frames, block.operator = block.frames or frames, block.operator or operator
 
     def _bytes_of(self, tensors: Iterable[Tensor | None]) -> int:

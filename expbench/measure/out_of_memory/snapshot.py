@@ -32,7 +32,7 @@ def take_snapshot(error: BaseException, lines: LineTracer) -> bytes:
         warnings.simplefilter("ignore")  # about attributes of the tensors that it reads
         census = Census(device)
         facts: dict[str, Any] = {"device": device.type, "is_partial": True}
-        with suppress(MemoryError, RuntimeError):  # as C++ reports it
+        with suppress(Exception):  # most likely, memory has run out again
             census.take(frames, stack, lines)
             facts |= {
                 "unlisted": {"gradients": census.bucket_bytes()} if is_host else {},
