@@ -37,6 +37,12 @@ def test_memory_is_told_by_category(job_of, parallelism):
     assert sum(memory.peak_by_category.values()) == memory.peak_bytes
 
 
+def test_fsdp1_holds_its_gradients_through_the_second_microbatch(job_of):
+    settings = "profiler=memory", "parallelism=fsdp1", "world_size=2", "train.batch_size=4"
+    memory = job_of(*custom("healthy", file="slow"), *settings, "train.microbatches=2").memory
+    assert memory.peak_by_category["gradients"] == 4 * (256 * 256 + 256) * 4 // 2
+
+
 @pytest.mark.parametrize("setting", ["profiler=nsys", "profiler.ranks=[2]"])
 def test_a_profiler_that_cannot_record_is_refused(bench, setting):
     with pytest.raises(expbench.ConfigError, match=r"CUDA|world_size=2"):

@@ -71,7 +71,8 @@ class MemoryMeter(PeakMeter[TrainStep]):
             yield record_function
             gradients = storages([parameter.grad for parameter in step.parameters], self.device)
             step.zero_grad()
-        return replay(resident, *found, gradients)
+        # FSDP1 frees its flat gradients only in the next step.
+        return replay(resident, *found, gradients, still_held=gradients)
 
     def _find_longest(self, step: TrainStep, record: RankRecord) -> Loaded | None:
         """The largest batch that any rank has found. Every rank returns the same one."""
