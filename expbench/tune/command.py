@@ -14,7 +14,7 @@ from expbench.config.schema import Job
 from expbench.config.validate import hardware_profile
 from expbench.hardware.devices import is_same_device
 from expbench.launch.task import task_of
-from expbench.prediction.command import resolve_for
+from expbench.prediction.resolve import resolve_for
 from expbench.report.wandb import require_wandb
 from expbench.results.manifest import RootDirectory, refuse_used
 from expbench.sweep.command import with_sweep_dir
@@ -28,6 +28,7 @@ from expbench.tune.estimates import Estimator
 from expbench.tune.files import START, Space, Trial, TuningState
 from expbench.tune.kind import TuneKind
 from expbench.tune.report import introduction
+from expbench.tune.script_estimates import ScriptEstimator
 from expbench.tune.search import Search, ranked_by_prediction
 from expbench.tune.space import fixed_keys
 from expbench.tune.trials import measuring, plan_trial, save_trials
@@ -104,15 +105,18 @@ class TuneCommand:
         asked = self._asked
         is_measured = not asked.hardware or asked.cluster.name != "local"
         deadline = budget.time_at(_PROBING_SHARE if is_measured else 1)
-        with closing(Estimator(asked, deadline)) as estimator:
+        is_script_for_a_profile = bool(asked.hardware) and not asked.has_workload
+        kind = ScriptEstimator if is_script_for_a_profile else Estimator
+        with closing(kind(asked, deadline)) as estimator:
             if asked.hardware and not self._is_available(
                 hardware_profile(asked.hardware), estimator
             ):
                 self._absent = hardware_profile(asked.hardware)
                 _require_predictable(asked, self._absent)
-            builder = SpaceBuilder(
-                self._composer, self._compose, self._resolve, self._grid, estimator
-            )
+            grid = self._grid
+            if self._absent and isinstance(estimator, ScriptEstimator) and len(grid) == 1:
+                grid = estimator.set_ups(grid[0], self._resolved_job, self._absent)
+            builder = SpaceBuilder(self._composer, self._compose, self._resolve, grid, estimator)
             if not self._absent and (shape := builder.shape).cluster.name in _FREE_WHILE_IDLE:
                 cluster = self._dispatcher.cluster(shape)
                 cluster.check([shape])
@@ -161,6 +165,9 @@ class TuneCommand:
 
     def _compose(self, overrides: Sequence[str]) -> Job:
         return self._composer.job(self._master, overrides, 0).job
+
+    def _resolved_job(self, overrides: Sequence[str]) -> Job:
+        return self._resolve(self._compose(overrides))[0]
 
     def _resolve(self, job: Job) -> Resolved:
         if self._absent:
@@ -211,7 +218,6 @@ def _check(job: Job) -> None:
 
 def _require_predictable(job: Job, profile: Profile) -> None:
     for what, applies in {
-        "A script": not job.has_workload,
         "Another revision": job.revision,
         "train.batch_size=max": job.wants_largest_batch,
     }.items():

@@ -60,6 +60,7 @@ def test_memory_and_work_are_those_that_are_measured(bench, predicted, words):
     (real,) = bench(*for_cuda(words, ranks=2))
     ours = predicted(*CPU, *for_cuda(words, ranks=2))
     assert ours.peak_bytes == pytest.approx(real.memory.peak_bytes, rel=0.01)
+    assert min(ours.peak_by_category.values()) >= 0
     assert ours.flops_per_step == real.model.flops_per_step
     assert ours.tokens_per_s * ours.step_ms / 1000 == pytest.approx(real.throughput.tokens_per_step)
 
@@ -134,6 +135,18 @@ class TestChanges:
         ours = predicted(*H100, *for_cuda(f"{self.shape} --rows 8 --bf16"), *keys)
         assert ours.status == "skipped"
         assert reason in ours.error
+
+
+def test_tune_ranks_a_scripts_changes_for_absent_hardware(command):
+    words = "--width 4096 --layers 3 --vocabulary 1024 --rows 2 --length 512 --bf16 --checkpoint"
+    fixed = "parallelism.checkpointing=all", "train.fused_optimizer=false"  # so it is run only once
+    limit = "tune.memory_gib=5"  # DDP holds 8.4 GiB of weights, gradients and state
+    status, output, errors = command("tune", *H100, *for_cuda(words), *fixed, limit, "--json")
+    assert status == 0, errors
+    answer = json.loads(output)
+    assert answer["predicted_for"] == "h100"
+    assert answer["best"]["overrides"]["parallelism"] == "fsdp"
+    assert answer["best"]["peak_bytes"] < 5 * GIB
 
 
 @pytest.mark.parametrize(

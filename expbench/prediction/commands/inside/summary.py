@@ -55,7 +55,7 @@ def summarize(
     counted = _count(recorded, step, len(microbatches), modules)
     segments, dtype = log.segments, _matmul_dtype(log.segments)
     log.add_unused(models.parameters.values())
-    _drop_unmatched_frees([x.forward for x in segments] + [x.backward for x in segments[::-1]])
+    _match_frees([x.forward for x in segments] + [x.backward for x in segments[::-1]])
     update = _record_update(script, models, optimizers)
     world_size = dist.get_world_size() if dist.is_initialized() else script.request.job.processes
     on_node = min(world_size, script.request.ranks_per_node)
@@ -118,11 +118,21 @@ def _matmul_dtype(segments: Sequence[Segment]) -> str:
     return max(flops, key=flops.__getitem__, default="fp32")
 
 
-def _drop_unmatched_frees(passes: Sequence[list[Event]]) -> None:
-    """Such as those of the last step's gradients, which the simulator holds and frees itself."""
-    made = {x.storage for each in passes for x in each if isinstance(x, Allocation) and x.bytes > 0}
+def _match_frees(passes: Sequence[list[Event]]) -> None:
+    """Gives each its allocation's category, or drops it if the recording did not allocate that.
+
+    So the last step's gradients are not freed here: the simulator holds and frees those itself.
+    """
+    allocations = (x for each in passes for x in each if isinstance(x, Allocation) and x.bytes > 0)
+    categories = {x.storage: x.category for x in allocations}
     for each in passes:
-        each[:] = [x for x in each if not isinstance(x, Allocation) or x.storage in made]
+        each[:] = [
+            Allocation(x.storage, x.bytes, categories[x.storage])
+            if isinstance(x, Allocation)
+            else x
+            for x in each
+            if not isinstance(x, Allocation) or x.storage in categories
+        ]
 
 
 def _record_update(script: FakeScript, models: Models, optimizers: Sequence[Optimizer]) -> Update:
@@ -143,7 +153,7 @@ def _record_update(script: FakeScript, models: Models, optimizers: Sequence[Opti
     log.begin(None)
     events = [*(Allocation(s, size, "temporary") for s, size in held.items()), *log.update]
     events[:0] = [event for event in clipping if isinstance(event, Operator)]
-    _drop_unmatched_frees([events])
+    _match_frees([events])
     trained = [each for each in models.parameters.values() if each.trains]
     state = sum(each.nbytes for each in tensors_in(optimizer_state(whole)))
     return Update(events, len(trained), sum(each.elements for each in trained), state)

@@ -1,0 +1,73 @@
+"""Tuning a script for hardware that is not here: its changes are predicted, and none is run."""
+
+import time
+from collections.abc import Callable, Sequence
+from itertools import product
+
+from expbench.config.errors import ConfigError
+from expbench.config.hardware import Profile
+from expbench.config.keys import parse_override
+from expbench.config.schema import Job
+from expbench.launch.clusters.probe import OpenProbe
+from expbench.results.prediction import Prediction
+from expbench.sweep.capacity import usable_bytes
+from expbench.sweep.progress import Progress
+from expbench.tune.estimates import Estimator
+from expbench.tune.files import Space
+
+# None changes the numerics. The first two cost neither time nor memory, so they are not varied.
+_FUSED, _VIEWS = "train.fused_optimizer=true", "parallelism.bucket_views=true"
+_CHOICES = (
+    ("compiler=inductor",),
+    tuple(f"parallelism.checkpointing={value}" for value in ("off", "selective", "all")),
+    ("parallelism=zero1", "parallelism=fsdp"),
+)
+
+
+class ScriptEstimator(Estimator):
+    def __init__(self, job: Job, deadline: float) -> None:
+        super().__init__(job, deadline)
+        if not job.revision:
+            self._probe = OpenProbe(job, "expbench.prediction.probe", deadline)
+
+    def set_ups(
+        self,
+        given: Sequence[str],
+        job_of: Callable[[Sequence[str]], Job],
+        profile: Profile,
+    ) -> list[list[str]]:
+        """The script as it is, and each combination of the changes that act on it."""
+        taken = job_of(given).script.changes
+
+        def predict(overrides: Sequence[str]) -> Prediction | None:
+            return self._prediction(job_of([*given, *overrides]), profile)
+
+        def acts(change: str, on: Sequence[str]) -> bool:
+            if parse_override(change)[0] in taken:
+                return False
+            before, after = predict(on), predict([*on, change])
+            if not (before and after and after.status == "ok"):
+                return False
+            return (before.step_ms, before.peak_bytes) != (after.step_ms, after.peak_bytes)
+
+        if (untouched := predict([])) and untouched.error:
+            raise ConfigError(f"The script cannot be predicted. {untouched.error}")
+        base = [_FUSED] if acts(_FUSED, []) else []
+        views = [_VIEWS] if acts(_VIEWS, base) else []
+        choices = [[None, *(x for x in values if acts(x, base))] for values in _CHOICES]
+        found = [list(given)]
+        for chosen in product(*choices):
+            own = [] if "parallelism=fsdp" in chosen else views
+            found.append([*given, *base, *own, *filter(None, chosen)])
+        return found
+
+    def predict_all(
+        self, space: Space, jobs: Sequence[Job], profile: Profile, until: float, progress: Progress
+    ) -> None:
+        space.capacity_bytes = usable_bytes(profile.device, profile.memory_gib * 2**30)
+        if not space.predicted_for:  # the launches will tell
+            return
+        pairs = list(zip(space.candidates, jobs, strict=True))
+        for index, (candidate, job) in enumerate(progress.counting("Predicting", pairs, "set-ups")):
+            if not candidate.conflict and (index == 0 or time.monotonic() < until):
+                candidate.prediction = self._prediction(job, profile)
