@@ -40,7 +40,7 @@ class ScriptEstimator(Estimator):
         taken = job_of(given).script.changes
 
         def predict(overrides: Sequence[str]) -> Prediction | None:
-            return self._prediction(job_of([*given, *overrides]), profile)
+            return self.prediction(job_of([*given, *overrides]), profile)
 
         def acts(change: str, on: Sequence[str]) -> bool:
             if parse_override(change)[0] in taken:
@@ -70,4 +70,4 @@ class ScriptEstimator(Estimator):
         pairs = list(zip(space.candidates, jobs, strict=True))
         for index, (candidate, job) in enumerate(progress.counting("Predicting", pairs, "set-ups")):
             if not candidate.conflict and (index == 0 or time.monotonic() < until):
-                candidate.prediction = self._prediction(job, profile)
+                candidate.prediction = self.prediction(job, profile)
