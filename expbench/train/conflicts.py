@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from expbench.config.mesh import round_up
 from expbench.config.schema import ONE_STAGE_SCHEDULES, Job
+from expbench.train.plan import plan_of
 
 
 def training_conflicts(job: Job) -> Iterator[str]:
@@ -163,7 +164,7 @@ def _compiler(job: Job) -> Iterator[str]:
             yield f"{why}, which breaks the graph: use compiler.fullgraph=false."
         if parallelism.checkpoints_selectively:
             yield f"{why}, so that it cannot be both compiled and selective: use checkpointing=all."
-    if parallelism.gathers_in_hooks and compiler.fullgraph and compiler.scope == "model":
+    if parallelism.gathers_in_hooks and compiler.fullgraph and plan_of(job).compiles_root:
         yield (
             "compiler.fullgraph=true cannot hold for a whole model under FSDP, whose hooks break "
             "the graph at every block: use compiler.scope=blocks."

@@ -52,7 +52,8 @@ class Plan:
 def plan_of(job: Job) -> Plan:
     options, dims = job.parallelism, job.dims
     is_compiled, is_fsdp2 = job.compiler.backend is not None, options.data == "fsdp"
-    compiles_root = is_compiled and job.compiler.scope == "model"
+    # Inductor would fuse a chunked loss's slices, and so hold several of them at once.
+    compiles_root = is_compiled and job.compiler.scope == "model" and job.train.loss_chunks == 1
     shards_blocks = options.gathers_in_hooks and options.wrap == "blocks"
 
     # Only backward frees a unit that stayed gathered, so without it every unit must reshard.

@@ -44,6 +44,8 @@ def _compiler(job: Job) -> Unused:
     if job.compiler.backend is None:
         names = "mode scope dynamic fullgraph optimize_ddp activation_memory_budget"
         yield keys_of("compiler", names), "without compilation: try compiler=inductor"
+    if job.train.loss_chunks > 1:
+        yield "compiler.scope", "with train.loss_chunks, where only the blocks are compiled"
     if job.compiler.backend != "inductor":
         yield "compiler.mode", f"on backend {job.compiler.backend}: it is for inductor"
     if job.compiler.backend in ("eager", "print"):

@@ -1,7 +1,8 @@
 """Composing the set-ups of `expbench tune`, and finding which of them can run."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -13,17 +14,19 @@ from expbench.config.schema import GROUPS, Job
 from expbench.config.secret_variables import SecretVariables
 from expbench.results.collection import setting
 from expbench.results.prediction import Traits
+from expbench.sweep.capacity import usable_bytes
 from expbench.sweep.plan import as_asked, blank_result, command_line, resolved
 from expbench.sweep.preflight import check_backend
 from expbench.sweep.progress import Progress
 from expbench.sweep.tasks import identity
 from expbench.tune.estimates import Estimator
 from expbench.tune.files import START, Candidate, Space
-from expbench.tune.space import KEYS, fixed_keys, meshes, variants
+from expbench.tune.space import KEYS, LOSS_CHUNKS, fixed_keys, meshes, variants
 
 Item = TypeVar("Item")
 
 _ALWAYS_PLANNED = 500  # this many set-ups are composed, however small the budget
+_NEARLY_FULL = 0.9  # of the memory limit, which allows for the error of a prediction
 _BATCH, _GLOBAL_BATCH = "train.batch_size", "train.global_batch_size"
 WITHOUT_BATCH = dict.fromkeys((_BATCH, _GLOBAL_BATCH, "train.microbatches"))
 _CHANGES_THE_LOSS = (
@@ -118,10 +121,11 @@ class SpaceBuilder:
         start, traits = self._add(shared), self._estimator.traits(shape)
         self._is_model_unknown, traits = traits is None, traits or Traits()
         keys = [key for key in KEYS if key not in fixed]
+        chunks_loss = start is not None and self._needs_chunked_loss(start, fixed)
         options = []
         for mesh in progress.counting("Planning", list(meshes(shape, traits, fixed)), "meshes"):
             if job := self._add([*shared, *_words(mesh)], self._composed(shared, mesh, keys)):
-                options += [(mesh, option) for option in variants(job, traits, fixed)[1:]]
+                options += [(mesh, x) for x in variants(job, traits, fixed, chunks_loss)[1:]]
         options.sort(key=lambda pair: len(pair[1]))  # those that change the least come first
         for mesh, option in self._in_time(options, progress, until):
             composed = self._composed(shared, mesh | option, keys)
@@ -130,6 +134,22 @@ class SpaceBuilder:
             for candidate, job in zip(self._candidates, self.jobs, strict=True):
                 if not candidate.conflict and job.microbatch_size != start.microbatch_size:
                     candidate.conflict = _CHANGES_THE_LOSS
+
+    def _needs_chunked_loss(self, start: Job, fixed: Collection[str]) -> bool:
+        """It costs time, so it is tried only if it applies and the starting set-up is too large."""
+        cannot_vary = "train.loss_chunks" in fixed or self._asked.wants_largest_batch
+        if cannot_vary or start.model.has_chunkable_loss is False:
+            return False
+        profile = self._estimator.assumed_profile(start)
+        capacity = usable_bytes(profile.device, profile.memory_gib * 2**30)
+        limit = min(capacity, (self._asked.tune.memory_gib or math.inf) * 2**30)
+        whole = self._estimator.prediction(start, profile)
+        if not (whole and whole.peak_bytes and whole.peak_bytes > _NEARLY_FULL * limit):
+            return False
+        if start.model.has_chunkable_loss:
+            return True
+        chunked = updated(start, {"train.loss_chunks": LOSS_CHUNKS})
+        return bool((found := self._estimator.prediction(chunked, profile)) and found.peak_bytes)
 
     def _composed(self, shared: Sequence[str], own: dict[str, str], keys: Sequence[str]) -> Job:
         """Overrides all `keys`: a job with the same override keys as another composes faster."""

@@ -15,13 +15,14 @@ _OPTIONS = "replicate checkpointing schedule reshard_after_forward bucket_cap_mb
 # The keys that may be varied, besides the groups `parallelism` and `compiler`.
 KEYS = (
     *(f"parallelism.{name}" for name in (*_AXES, *_OPTIONS.split(), "loss_parallel")),
-    *("compiler.scope", "train.microbatches", "data.workers"),
+    *("compiler.scope", "train.microbatches", "train.loss_chunks", "data.workers"),
 )
 _LARGEST_AXIS = 8
 _LONG_SEQUENCE = 8192  # context parallelism can pay off from this length on
 _BUCKETS_MB = (1, 5, 100)  # besides the default
 _MAX_MICROBATCH_COUNTS = 5
 _WORKERS = (2, 4, 8)
+LOSS_CHUNKS = 8  # more save little, and cost about as much time
 
 
 def fixed_keys(job: Job, given: Collection[str]) -> set[str]:
@@ -45,9 +46,10 @@ def meshes(start: Job, traits: Traits, fixed: Collection[str]) -> Iterator[Overr
     world = start.processes
     per_node = min(world, start.cluster.ranks_per_node or world)
     can_split = not traits.has_own_step
+    has_tp_plan = start.model.has_tp_plan is not False and not start.model.lora.rank
     is_long = (start.train.seq_len or 0) >= _LONG_SEQUENCE
     sizes = {
-        "tp": _divisors(per_node, can_split and start.model.has_tp_plan is not False),
+        "tp": _divisors(per_node, can_split and has_tp_plan),
         "pp": [n for n in _divisors(world, can_split) if n <= max(2, traits.blocks)],
         "cp": _divisors(world, can_split and is_long),
         "ep": _divisors(traits.experts or 1, can_split),
@@ -64,11 +66,13 @@ def meshes(start: Job, traits: Traits, fixed: Collection[str]) -> Iterator[Overr
             yield strategy | own
 
 
-def variants(job: Job, traits: Traits, fixed: Collection[str]) -> list[Overrides]:
+def variants(
+    job: Job, traits: Traits, fixed: Collection[str], chunks_loss: bool = False
+) -> list[Overrides]:
     """Every combination of the other settings, for a resolved job. The first changes none."""
     choices = [
         [{}, *options]
-        for options in map(list, _options(job, traits))
+        for options in map(list, _options(job, traits, chunks_loss))
         if not any(key in fixed for option in options for key in option)
     ]
     return [
@@ -86,7 +90,7 @@ def _strategies(replicas: int, axes: dict[str, int], nodes: int) -> Iterator[Ove
         yield {"parallelism": "hsdp", "parallelism.replicate": str(nodes)}
 
 
-def _options(job: Job, traits: Traits) -> Iterator[Iterator[Overrides]]:
+def _options(job: Job, traits: Traits, chunks_loss: bool) -> Iterator[Iterator[Overrides]]:
     def values(key: str, *options: object) -> Iterator[Overrides]:
         return ({key: spell(option)} for option in options)
 
@@ -97,6 +101,8 @@ def _options(job: Job, traits: Traits) -> Iterator[Iterator[Overrides]]:
         yield values("parallelism.checkpointing", "selective", "all")
     if not traits.has_own_step:
         yield values("train.microbatches", *_microbatch_counts(job))
+    if chunks_loss and dims.pp == 1:
+        yield values("train.loss_chunks", LOSS_CHUNKS)
     if dims.pp > 1:
         schedules = ("interleaved_1f1b", "zero_bubble") if traits.blocks >= 2 * dims.pp else ()
         yield values("parallelism.schedule", *schedules)

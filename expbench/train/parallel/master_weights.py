@@ -42,7 +42,6 @@ class MasterWeights(Optimizer):
                 state["master"].grad = self._own_slice(parameter, parameter.grad)
         loss = self.optim.step(closure)
 
-        all_gathers = []
         for parameter, state in self.state.items():
             weight, master = local_part(parameter), state["master"]
             master.grad = None
@@ -50,11 +49,9 @@ class MasterWeights(Optimizer):
                 weight.copy_(master.view_as(weight))
             elif weight.is_contiguous() and weight.numel() % group.size() == 0:
                 own = self._own_slice(parameter, weight).copy_(master)
-                all_gathers.append(all_gather_single(weight.view(-1), own, group, async_op=True))
+                all_gather_single(weight.view(-1), own, group)
             else:
                 weight.copy_(self.whole_master(parameter, weight.dtype))
-        for work in all_gathers:
-            work.wait()
         return loss
 
     def whole_master(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:

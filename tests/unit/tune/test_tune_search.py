@@ -113,7 +113,7 @@ def test_the_automatic_space_has_every_kind_of_setting_and_only_known_keys(resol
         assert 8 % math.prod(int(mesh.get(f"parallelism.{x}", 1)) for x in ("tp", "pp")) == 0
     for mesh in (found[0], found[2], {"parallelism": "pp"}, {"parallelism": "tp"}):
         job = resolved("world_size=2", shape[1], *map("=".join, mesh.items()))
-        varied.update(*variants(job, traits, ()))
+        varied.update(*variants(job, traits, (), chunks_loss=True))
         assert not any("compiler" in each for each in variants(job, traits, ["compiler"]))
     axes = {f"parallelism.{name}" for name in ("tp", "pp", "cp", "ep", "replicate")}
     assert varied == {*KEYS, "compiler"} - axes
