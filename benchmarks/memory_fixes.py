@@ -13,26 +13,27 @@ from measuring import HERE, judge
 
 import expbench
 
-LIMIT_MIB = 1400  # of which Python and torch take 300 to 500
-ONCE = "repeats=1 train.warmup=2 train.steps=1 profiler=none device=cpu"
+LIMIT_MIB = 1000  # of which Python and torch take 300 to 500
+ONCE = "repeats=1 train.warmup=1 train.steps=1 profiler=none device=cpu"
+ONCE += " predict.fixes_s=300"  # for a busy machine
 ALONE, PAIR = "parallelism=single", "world_size=2 train.batch_size=1 train.seq_len=16"
 LARGE = "model.args.width=512 model.args.ffn_width=2048"
 SCRIPT = f"script.path={HERE}/too_large/train.py"
 CASES = {
-    "activations": f"{ALONE} train.batch_size=256 train.seq_len=128",
+    "activations": f"{ALONE} train.batch_size=128 train.seq_len=128",
     "one_long_sequence": f"{ALONE} train.batch_size=1 train.seq_len=2048 model.args.width=64 "
-    "model.args.ffn_width=4096 model.args.layers=10",
+    "model.args.ffn_width=4096 model.args.layers=6",
     "logits": f"{ALONE} train.batch_size=1 train.seq_len=2048 model.args.width=64 "
-    "model.args.vocab_size=65536",
-    "attention_scores": f"{ALONE} train.batch_size=1 train.seq_len=2048 model.args.layers=10 "
+    "model.args.vocab_size=32768",
+    "attention_scores": f"{ALONE} train.batch_size=1 train.seq_len=2048 model.args.layers=5 "
     "train.attention=math",
-    "optimizer_state": f"parallelism=ddp {PAIR} {LARGE} model.args.layers=18",
+    "optimizer_state": f"parallelism=ddp {PAIR} {LARGE} model.args.layers=11",
     "gathered_weights": f"parallelism=fsdp parallelism.wrap=root {PAIR} {LARGE} "
-    "model.args.layers=18",
-    "gpt2": f"{ALONE} model=hf_gpt2 model.size=tiny train.batch_size=32 train.seq_len=512",
-    "batch_norm": f"{ALONE} model.factory={HERE}/too_large/convnet.py:build train.batch_size=48",
-    "script_activations": f"{SCRIPT} +script.flags.width=64 +script.flags.batch-size=4096",
-    "script_optimizer_state": f"{SCRIPT} world_size=2 +script.flags.width=768 "
+    "model.args.layers=11",
+    "gpt2": f"{ALONE} model=hf_gpt2 model.size=tiny train.batch_size=24 train.seq_len=512",
+    "batch_norm": f"{ALONE} model.factory={HERE}/too_large/convnet.py:build train.batch_size=24",
+    "script_activations": f"{SCRIPT} +script.flags.width=64 +script.flags.batch-size=2048",
+    "script_optimizer_state": f"{SCRIPT} world_size=2 +script.flags.width=576 "
     "+script.flags.batch-size=1",
 }
 

@@ -34,6 +34,7 @@ Options = ModelOptions | ScriptOptions
 _MAX_FIXES = 4
 _MAX_SEARCHES = 4  # without more ranks
 _SLOW = 1.05  # above this time ratio, fewer microbatches are tried with the other options
+_VERY_SLOW = 1.35  # slower than checkpointing, so that the search goes on for a better fix
 _SAME_MEMORY = 1.02
 _CHANGE_PENALTY = 1.02  # so that of two fixes that cost about the same, the simpler comes first
 _MORE_RANKS_PENALTY = 1.25  # GPUs have to be found, so they must save clearly more GPU hours
@@ -58,6 +59,7 @@ class Search:
         self._deadline, self.is_cut_short = math.inf, False
 
     def run(self, alternatives_until: float, deadline: float) -> list[Trial]:
+        """The cheapest first. If none fits, the nearest."""
         self._deadline = deadline
         if self._fits(self._start):  # it only needs the allocator's overrides
             return [self._start]
@@ -77,7 +79,9 @@ class Search:
         fitting = filter(self._fits, reversed(tried[1:]))
         found += [self._turned_down(trial, self._limit.safe_bytes) for trial in fitting]
         if found:
-            return self._ranked(found)
+            return [*self._ranked(found), *self._narrow_fit(strongest)]
+        if self.is_cut_short:
+            return []
         least = min(each.needed_bytes for each in tried) * _SAME_MEMORY
         nearest = self._turned_down(next(x for x in tried if x.needed_bytes <= least), least)
         return [nearest] if nearest.levels else []
@@ -95,7 +99,8 @@ class Search:
         found: list[Trial] = []
         queue: list[Levels] = [{}]  # each search's highest level for some options
         for _ in range(_MAX_SEARCHES):
-            if not queue or (found and time.monotonic() > until):
+            has_good_fix = any(self.remedy(each).time_ratio < _VERY_SLOW for each in found)
+            if not queue or (has_good_fix and time.monotonic() > until):
                 break
             highest = queue.pop(0)
             if not self._fits(trial := self._turned_up(highest)):
@@ -158,6 +163,13 @@ class Search:
         for level in range(1, len(self._levels.get(RANKS, ())) + 1):
             if tried := self._try({**trial.levels, **sharded, RANKS: level}):
                 yield tried
+
+    def _narrow_fit(self, trial: Trial) -> Iterator[Trial]:
+        """It would fit but for the margin, and is worth a try before more ranks are."""
+        if self._limit.safe_bytes < trial.needed_bytes <= self._limit.capacity_bytes:
+            most_bytes = min(trial.needed_bytes * _SAME_MEMORY, self._limit.capacity_bytes)
+            if (narrow := self._turned_down(trial, most_bytes)).levels:
+                yield narrow
 
     def _ranked(self, trials: Sequence[Trial]) -> list[Trial]:
         """By GPU hours. A fix that has every option of a cheaper one is left out."""

@@ -9,12 +9,14 @@ from expbench.sweep.fixes import Shortage
 
 _MARGIN = 0.1  # of the capacity, for the error of a prediction and for fragmentation
 _MARGIN_OF_TENSORS = 0.05  # they are predicted better than what the allocator reserves
+_PROFILER_BYTES = 64 * 2**20  # measuring a CPU rank's peak loads torch's profiler
 _NOTABLE, _TOO_MUCH = 0.05, 0.5  # unexplained memory, over what the job is predicted to need
 
 
 @dataclass(frozen=True)
 class MemoryLimit:
     capacity_bytes: int
+    margin_bytes: float
     counts_only_tensors: bool
     outside_bytes: int  # what the libraries need, if the capacity already leaves it out
     predicted_bytes: int  # for the job itself
@@ -35,7 +37,10 @@ class MemoryLimit:
         unexplained = max(0, (shortage.measured_bytes or 0) - peak)
         if shortage.has_run_out:
             unexplained = max(unexplained, capacity - predicted)
-        return cls(capacity, only_tensors, outside, predicted, unexplained)
+        margin = capacity * (_MARGIN_OF_TENSORS if only_tensors else _MARGIN)
+        if shortage.profile.is_cpu and shortage.allocator_bytes and not only_tensors:
+            margin = max(margin, min(_PROFILER_BYTES, capacity / 4))
+        return cls(capacity, margin, only_tensors, outside, predicted, unexplained)
 
     def needed(self, prediction: Prediction) -> int:
         assert prediction.peak_bytes and prediction.needed_bytes
@@ -45,8 +50,7 @@ class MemoryLimit:
 
     @property
     def safe_bytes(self) -> float:
-        margin = _MARGIN_OF_TENSORS if self.counts_only_tensors else _MARGIN
-        return self.capacity_bytes * (1 - margin)
+        return self.capacity_bytes - self.margin_bytes
 
     @property
     def is_explained(self) -> bool:

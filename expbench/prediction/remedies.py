@@ -24,7 +24,7 @@ from expbench.prediction.traits import couples_samples, traits_of
 from expbench.results.prediction import Prediction, Traits
 from expbench.sweep.fixes import MAX_JOBS, NOT_SEARCHED, Fixes, Shortage
 
-_ALTERNATIVES_SHARE = 1 / 6  # of the time, after which a job that has a fix gets no more
+_KEPT_SHARE = 5 / 6  # the last part of predict.fixes_s is only for jobs without a good fix
 _EXPENSIVE = 1.5  # above this ratio of GPU hours, a larger global batch is worth a note
 _MAX_BYTES_TO_RUN = 2**30  # of activations, for checking the loss on this machine
 _OUT_OF_TIME = "The search stopped early, so it may have missed a change: raise predict.fixes_s."
@@ -45,9 +45,8 @@ def add_fixes(predictor: Predictor, jobs: Sequence[tuple[Prediction, Shortage]])
 
 
 def find_fixes(predictor: Predictor, shortage: Shortage, seconds: float) -> Fixes:
-    """The fixes, cheapest first. If none fits, the one that comes nearest."""
-    started = time.monotonic()
-    deadline = started + seconds
+    """`seconds` is what is left of predict.fixes_s."""
+    deadline = time.monotonic() + seconds
     base = predict_least(predictor, shortage.job, shortage.profile)
     if base.error:
         return [], [f"No changes were predicted. {base.error}"]
@@ -65,14 +64,14 @@ def find_fixes(predictor: Predictor, shortage: Shortage, seconds: float) -> Fixe
         found, notes = predictor.scripts.untouched(shortage.job, shortage.profile), []
         options_for = partial(ScriptOptions, found=found, base=base)
     search = Search(predictor, options := options_for(shortage), limit, base)
-    trials = search.run(started + seconds * _ALTERNATIVES_SHARE, deadline)
+    trials = search.run(deadline - shortage.job.predict.fixes_s * _KEPT_SHARE, deadline)
     fixes = [search.remedy(trial) for trial in trials]
     if isinstance(options, ScriptOptions):
         notes += options.notes(any(MICROBATCHES in trial.levels for trial in trials))
     notes += [*limit.notes, *_cautions(shortage, trials)]
 
     is_poor = not fixes or not fixes[0].fits or fixes[0].cost_ratio > _EXPENSIVE
-    if is_poor and not shortage.batch_may_grow:
+    if is_poor and not search.is_cut_short and not shortage.batch_may_grow:
         options = options_for(replace(shortage, batch_may_grow=True))
         if larger := Search(predictor, options, limit, base).on_fewest_ranks(deadline):
             notes.append(f"If the global batch may grow, this fits: {' '.join(larger)}")

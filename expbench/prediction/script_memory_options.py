@@ -59,8 +59,6 @@ class ScriptOptions:
         changes = sorted({*self._job.script.changes, *keys} - {"world_size"})
         values = {"parallelism.name" if k == "parallelism" else k: x for k, x in settings.items()}
         job = updated(self._job, values | {"script.changes": changes})
-        if changes and self.shortage.measured_bytes is not None and self._may_verify:
-            keys["verify"] = False  # the check would run the untouched script, which does not fit
         return Changed(job, typed_overrides(keys), list(self._edits(settings)))
 
     def notes(self, uses_microbatches: bool) -> Iterator[str]:
@@ -76,10 +74,6 @@ class ScriptOptions:
                 "is not priced here: call scaled_dot_product_attention (in transformers, "
                 "attn_implementation=sdpa), with arguments that such a kernel takes."
             )
-
-    @property
-    def _may_verify(self) -> bool:
-        return self.shortage.overrides.get("verify") != "false"
 
     def _edits(self, settings: Settings) -> Iterator[str]:
         setup = self._setup

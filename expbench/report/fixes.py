@@ -27,6 +27,8 @@ def fix_lines(fixes: Sequence[Remedy], notes: Sequence[str] = ()) -> list[str]:
     elif fixes:
         lines.append("No change that keeps the global batch is predicted to fit. The nearest is:")
     for number, fix in enumerate(fixes, start=1):
+        if number > 1 and not fix.fits:
+            lines.append("This may fit too, but leaves little room for error:")
         first, *others = _steps(fix)
         lines += wrapped(first, f"  {number}. " if fix.fits else "     ", "     ")
         for text in [*others, _effect(fix)]:

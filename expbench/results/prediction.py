@@ -12,7 +12,7 @@ class Remedy:
 
     overrides: list[str]  # to add to the job's command
     edits: list[str] = field(default_factory=list)  # to make in a script, where no key can
-    fits: bool  # with a margin for the prediction's error; if false, it is only the nearest
+    fits: bool  # with a margin for the prediction's error; if false, it only comes near
     peak_bytes: int
     needed_bytes: int  # the least in which it would run, with the allocator's overhead
     capacity_bytes: int

@@ -380,6 +380,14 @@ def change_not_made(override: str, reason: str | None) -> str:
 
 
 @job_warning
+def untouched_ran_out() -> str:
+    return (
+        "The untouched script ran out of memory, so it was not checked whether the changed one "
+        "trains the same. To check that, run the same changes with a smaller batch or model."
+    )
+
+
+@job_warning
 def other_randomness(overrides: str, has_other_batches: bool) -> str:
     what = (
         "the batches differ from the untouched script's, in their order or random augmentation"

@@ -84,7 +84,10 @@ class ScriptTask(SteppedTask):
         self, result: Result, job: Job, directory: RunDirectory, records: JobRecords[TrainLaunch]
     ) -> Result:
         if job.script.changes:
-            result = Verdict(job, directory).added_to(result)
+            verdict = Verdict(job, directory)
+            if result.status == "oom" and verdict.go_on_without_untouched():
+                result = replace(result, status="running", error=None)
+            result = verdict.added_to(result)
             if result.status in ("skipped", "mismatch"):  # its times would be of something else
                 return result
         if records.launches:

@@ -1,9 +1,10 @@
 """Deciding, from a job's probes, which of its changes act and whether it still trains the same.
 
 The untouched script runs first, and the first timed launch probes the changed one. More launches
-follow only if those two disagree.
+follow only if those two disagree. If only the changed script fits in memory, it goes unchecked.
 """
 
+import shutil
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -13,7 +14,7 @@ from expbench.config.script_keys import TUNED_DEFAULTS, asked_value, value_of
 from expbench.config.stock import default_job
 from expbench.config.warnings import JobWarning
 from expbench.results import warnings
-from expbench.results.directory import RunDirectory, read_if_present
+from expbench.results.directory import RunDirectory, read_if_present, write_atomically
 from expbench.results.facts import ScriptChange, Verification
 from expbench.results.schema import OPEN, Error, Result
 from expbench.script.checking.agreement import (
@@ -41,6 +42,11 @@ _MAY_CHANGE_RANDOMNESS = (
     "train.channels_last",
     "train.precision",
 )
+_MAY_SAVE_MEMORY = {
+    *("parallelism", "parallelism.checkpointing", "parallelism.bucket_views", "compiler"),
+    *("train.attention", "train.fused_optimizer", "train.precision"),
+}
+_UNTOUCHED_RAN_OUT = "untouched_ran_out"  # an empty file among the probes
 _NO_EFFECT = "it was applied, and the script did not change. Its own code may undo it"
 
 
@@ -55,10 +61,22 @@ class Verdict:
     def __init__(self, job: Job, directory: RunDirectory) -> None:
         self._job, self._directory = job, directory
         self._untouched, self._changed = self._probe(UNTOUCHED), self._probe(CHANGED)
+        self._ran_out_file = directory.probes / _UNTOUCHED_RAN_OUT
+        self._has_tried_untouched = bool(self._untouched) or self._ran_out_file.exists()
+
+    def go_on_without_untouched(self) -> bool:
+        """After a launch ran out of memory: whether it had yet to get changes that may help."""
+        if self._has_tried_untouched or _MAY_SAVE_MEMORY.isdisjoint(self._job.script.changes):
+            return False
+        write_atomically(self._ran_out_file, b"")
+        shutil.rmtree(self._directory.snapshot_file(0).parent, ignore_errors=True)
+        self._has_tried_untouched = True
+        return True
 
     @cached_property
     def changes(self) -> list[ScriptChange]:
-        return list(map(self._change, self._job.script.changes)) if self._untouched else []
+        keys = self._job.script.changes if self._has_tried_untouched else []
+        return list(map(self._change, keys))
 
     @property
     def applied(self) -> tuple[str, ...]:
@@ -67,13 +85,13 @@ class Verdict:
     @property
     def probe_of_a_check(self) -> str | None:
         """The probe that an untimed launch has to take before the job goes on."""
-        if not self._untouched:
+        if not self._has_tried_untouched:
             return UNTOUCHED if self._job.script.changes else None
         return None if self._blocking else self._comparison.needs
 
     @property
     def probe_of_a_timed_launch(self) -> str | None:
-        if not self._untouched:
+        if not self._has_tried_untouched:
             return UNTOUCHED if self._job.verify else None
         return CHANGED if self.applied and not self._changed else None
 
@@ -83,10 +101,12 @@ class Verdict:
         if blocking := self._blocking:
             message = f"{blocking.override} cannot act on this script: {blocking.reason}."
             return replace(result, status="skipped", error=Error(None, message))
-        if result.error and result.status == "failed" and self._overrides:
+        if result.error and result.status == "failed" and self._untouched and self._overrides:
             cause = f"The untouched script ran, so the cause may be {self._overrides}."
             error = replace(result.error, message=f"{result.error.message}\n  {cause}")
             result = replace(result, error=error)
+        if self._has_tried_untouched and not self._untouched:
+            result = result.with_warnings([warnings.untouched_ran_out()])
         found = self._comparison
         result = replace(result, verification=found.verification)
         result = result.with_warnings([*self._idle_changes(), *found.warnings])
@@ -102,12 +122,12 @@ class Verdict:
         return result
 
     def _change(self, key: str) -> ScriptChange:
-        assert self._untouched
-        asked, before = asked_value(self._job, key), self._untouched.standings[key]
+        asked = asked_value(self._job, key)
         change = ScriptChange(key, spell(asked), "applied")
-        if before.current == asked:
+        before = self._untouched.standings[key] if self._untouched else None
+        if before and before.current == asked:
             return replace(change, state="already")
-        if before.obstacle:
+        if before and before.obstacle:
             return replace(change, state="cannot_act", reason=before.obstacle)
         if not self._changed:
             return change

@@ -1,5 +1,9 @@
 """Models whose memory is mostly of one kind."""
 
+import os
+import resource
+
+import psutil
 import torch
 from torch import nn
 
@@ -31,3 +35,12 @@ def contrastive(batch_size):
 def wide(batch_size):
     layers = nn.Sequential(*(nn.Linear(4096, 4096, device="meta") for _ in range(16)))
     return Workload(layers, lambda size, generator: (torch.zeros(size, 4096), None))
+
+
+def capped(batch_size):
+    """Its rank has 150 MiB left. A batch of 32 takes twice that."""
+    torch.optim.AdamW(nn.Linear(1, 1).parameters()).step()  # which imports a lot
+    if "RANK" in os.environ:
+        limit = psutil.Process().memory_info().data + 150 * 2**20
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+    return Workload(_stack(), _sequences)

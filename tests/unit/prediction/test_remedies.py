@@ -24,6 +24,7 @@ from support.paths import FACTORIES
 
 GIB = 2**30
 NO_LIBRARIES = "hardware=h100 hardware.context_gib=0 hardware.communicator_gib=0"
+NO_LIBRARIES += " predict.fixes_s=600"
 LLAMA = f"{NO_LIBRARIES} model.args.layers=2"
 ALONE = f"{LLAMA} parallelism=single"
 PREDICTOR = Predictor()
@@ -47,7 +48,8 @@ def shortage_of():
 
 @pytest.fixture(autouse=True)
 def _only_one_fix(monkeypatch):
-    monkeypatch.setattr("expbench.prediction.remedies._ALTERNATIVES_SHARE", 0)
+    monkeypatch.setattr("expbench.prediction.remedies._KEPT_SHARE", 1)
+    monkeypatch.setattr("expbench.prediction.fix_search._MAX_SEARCHES", 1)
 
 
 def predict(shortage):
@@ -155,12 +157,20 @@ def test_memory_that_a_real_run_needed_beyond_the_prediction_is_added(shortage_o
 
 
 def test_more_ranks_are_ranked_by_gpu_hours_and_not_by_step_time(shortage_of, monkeypatch):
-    monkeypatch.setattr("expbench.prediction.remedies._ALTERNATIVES_SHARE", 1)
-    monkeypatch.setattr("expbench.prediction.fix_search._MAX_SEARCHES", 1)
+    monkeypatch.setattr("expbench.prediction.remedies._KEPT_SHARE", 0)
     shortage = with_share(shortage_of(ALONE, "train.batch_size=512"), 0.7)
     same, more = find_fixes(PREDICTOR, shortage, 600)[0]
     assert (same.rank_ratio, more.rank_ratio) == (1, 2) and more.time_ratio < same.time_ratio
     assert {"world_size=2", "train.batch_size=256"} <= set(more.overrides)
+
+
+def test_what_fits_only_without_the_margin_comes_last_and_says_so(shortage_of):
+    given = f"{NO_LIBRARIES} hardware.allocator_overhead=0 train.precision=fp16 world_size=2"
+    given += f" model.factory={FACTORIES}/large.py:wide train.batch_size=2"
+    sharded = with_share(shortage_of(given, "parallelism=fsdp parallelism.checkpointing=all"), 1.04)
+    fixes, _ = find_fixes(PREDICTOR, replace(shortage_of(given), profile=sharded.profile), 600)
+    assert [(fix.fits, fix.rank_ratio) for fix in fixes] == [(True, 2), (False, 1)]
+    assert "This may fit too, but leaves little room for error:" in fix_lines(fixes)
 
 
 def test_when_the_time_is_up_it_says_so(shortage_of):
@@ -185,7 +195,7 @@ def test_predict_ends_with_the_fixes_of_a_few_jobs_within_100_columns(capfd, mon
     monkeypatch.setattr("expbench.prediction.remedies.MAX_JOBS", 1)
     monkeypatch.setattr("expbench.prediction.predictor.Predictor", lambda _: PREDICTOR)
     monkeypatch.setattr("expbench.cli.interrupt_on_signals", lambda: None)
-    sweep = "predict.tokens=1e12 predict.price_per_gpu_hour=2 predict.fixes_s=600 world_size=1,2"
+    sweep = "predict.tokens=1e12 predict.price_per_gpu_hour=2 world_size=1,2"
     sweep += " train.batch_size=512 hardware.memory_gib=6,6.1 train.lr=0.00001,0.1 -m"
 
     def output(*flags):
