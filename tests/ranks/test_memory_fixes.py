@@ -13,10 +13,12 @@ FAILS_UNLESS_FUSED = """
 import torch
 model = torch.nn.Linear(8, 8)
 optimizer = torch.optim.AdamW(model.parameters())
+def allocate(*_):
+    torch.empty(0 if optimizer.param_groups[0]["fused"] else 2**60, dtype=torch.uint8)
+optimizer.register_step_pre_hook(allocate)
 while True:
     model(torch.randn(4, 8)).sum().backward()
     optimizer.step()
-    torch.empty(0 if optimizer.param_groups[0]["fused"] else 2**60, dtype=torch.uint8)
 """
 
 
