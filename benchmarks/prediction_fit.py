@@ -40,7 +40,7 @@ GENERATIONS |= {"b200": "blackwell", "mi300x": "cdna3"}
 OTHER_VENDOR, OTHER_VENDORS_DEVIATION = "cdna3", 0.5  # its kernels share nothing with NVIDIA's
 FRAMEWORK_DEVIATION, RUN_DEVIATION = 0.1, 0.1
 RUNS_OF_A_SOURCE = 30  # one with more runs counts as only this many independent ones
-MOST_RUNS = 110  # of one source, evenly spaced, to save time
+MOST_RUNS = 45  # of one source, evenly spaced, to save time
 _STEP, _ITERATIONS = 0.1, 3
 
 predictor = Predictor()

@@ -131,7 +131,7 @@ class Recording:
     update: Update
     batch_bytes: int
     buffer_bytes: int
-    tokens_per_sample: int | None
+    tokens_per_sample: float | None
     compute_dtype: str
     knows_flops: bool
     has_own_step: bool

@@ -226,9 +226,9 @@ class Sharded(Unreplicated):
         timeline.launch(len(ready) * self._per_parameter_s)
         memory.allocate("temporary", [size], REDUCE_INPUT)
         self.move(unsharded + size)
-        for parameter in ready:
-            memory.free(parameter)
-            memory.free((parameter, "wide"))
+        # A loop variable of torch's foreach_reduce holds the last gradient until it returns.
+        held = ready[-1:] if unit.ranks > 1 and self.job.parallelism.data == "fsdp" else []
+        self._free_gradients(ready[: len(ready) - len(held)])
 
         shards = sum(each.bytes for each in ready) / unit.ranks
         is_added = unit.has_sharded_gradient or self._offloads
@@ -243,6 +243,12 @@ class Sharded(Unreplicated):
             self.move(3 * shards, len(ready))
             memory.free((unit, "gradient", is_added))
         unit.has_sharded_gradient = True
+        self._free_gradients(held)
+
+    def _free_gradients(self, parameters: Sequence[Parameter]) -> None:
+        for parameter in parameters:
+            self.memory.free(parameter)
+            self.memory.free((parameter, "wide"))
 
     def _wait_for_reductions(self) -> None:
         self.timeline.wait(self._end)
