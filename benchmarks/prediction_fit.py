@@ -34,11 +34,12 @@ PRIORS = {
     "inter_node_interference": (0.2, 0.5),
     "async_tp_overlap": (0.5, 0.3),
 }
-BY_GENERATION = {"sustained_efficiency": 0.08, "attention_efficiency": 0.25}
+BY_GENERATION = {"sustained_efficiency": 0.15, "attention_efficiency": 0.25}
 GENERATIONS = {"a100_40gb": "ampere", "a100_80gb": "ampere", "h100": "hopper", "h200": "hopper"}
 GENERATIONS |= {"b200": "blackwell", "mi300x": "cdna3"}
 OTHER_VENDOR, OTHER_VENDORS_DEVIATION = "cdna3", 0.5  # its kernels share nothing with NVIDIA's
 FRAMEWORK_DEVIATION, RUN_DEVIATION = 0.1, 0.1
+OTHER_KERNELS = {"automodel": 0.5}  # DeepEP and fused LoRA make its factor far less certain
 RUNS_OF_A_SOURCE = 30  # one with more runs counts as only this many independent ones
 MOST_RUNS = 45  # of one source, evenly spaced, to save time
 _STEP, _ITERATIONS = 0.1, 3
@@ -126,7 +127,7 @@ class StepFit:
                     OTHER_VENDORS_DEVIATION if is_other else deviation
                 )
         self._sources = sorted({run.source for run in self.runs if has_factor(run)})
-        self._deviations |= dict.fromkeys(self._sources, FRAMEWORK_DEVIATION)
+        self._deviations |= {x: OTHER_KERNELS.get(x, FRAMEWORK_DEVIATION) for x in self._sources}
         self._around = dict.fromkeys(self._deviations, 0.0)
         for iteration in range(_ITERATIONS):
             if iteration:
@@ -140,12 +141,10 @@ class StepFit:
         shares = [min(1, RUNS_OF_A_SOURCE / counts[run.source]) for run in runs]
         errors, slopes = map(np.array, zip(*(self._lines[run] for run in runs), strict=True))
         around, deviations = (np.array([*x.values()]) for x in (self._around, self._deviations))
-        is_factor = [key in self._sources for key in self._deviations]
 
         def residuals(logs):
             of_runs = np.sqrt(shares) * _robust((errors + slopes @ (logs - around)) / RUN_DEVIATION)
-            of_keys = np.where(is_factor, _robust(logs / deviations), logs / deviations)
-            return np.concatenate((of_runs, of_keys))
+            return np.concatenate((of_runs, logs / deviations))
 
         logs = least_squares(residuals, np.zeros(len(around))).x
         return dict(zip(self._deviations, logs.tolist(), strict=True))
