@@ -124,7 +124,19 @@ def prediction(session: Session) -> str:
     """Predicts the first check's job from the GPU's built-in profile, with no anchor."""
     file = session.output / "llama_eager/0/result.json"
     require(file.exists(), "llama_eager left no result")
-    result = json.loads(file.read_text())
+    return predicted_against_measured(session, "prediction", json.loads(file.read_text()))
+
+
+def script_prediction(session: Session) -> str:
+    """Measures a script that is written for CUDA, and predicts it without weights."""
+    size = "--width=2048 --layers=8 --vocabulary=32000 --rows=8 --length=2048 --bf16"
+    script = [f"script.path={ROOT / 'tests/support/scripts/for_cuda.py'}", "world_size=1"]
+    script += [] if session.on_cpu else [f"script.args='{size}'"]
+    (result,) = session.sweep("script", *script, "repeats=1", "train.steps=10", "profiler=none")
+    return predicted_against_measured(session, "script_prediction", result)
+
+
+def predicted_against_measured(session: Session, log_name: str, result: dict[str, Any]) -> str:
     device = result["environment"]["device"]
     name = session.run("profile", "-c", ASK_PROFILE, device).strip()
     hardware = [f"hardware={name}"] if name else []
@@ -132,9 +144,7 @@ def prediction(session: Session) -> str:
         hardware = ["hardware=h100", "hardware.device=cpu"]
     require(hardware, f"{device} has no profile: add one to conf/hardware")
     overrides = [f"{key}={value}" for key, value in result["overrides"].items()]
-    printed = session.run(
-        "prediction", "-m", "expbench", "predict", *overrides, *hardware, "--json"
-    )
+    printed = session.run(log_name, "-m", "expbench", "predict", *overrides, *hardware, "--json")
     (job,) = json.loads(printed)["jobs"]
     step_ms, (low, high) = result["step_ms"]["mean"], job["step_ms_range"]
     memory = job["peak_bytes"] / result["memory"]["peak_bytes"]
@@ -289,6 +299,7 @@ CHECKS: dict[Check, float] = {
     llama_eager: 120,
     trace_analysis: 30,
     prediction: 60,
+    script_prediction: 90,
     watch: 60,
     out_of_memory: 60,
     nccl_tests: 240,

@@ -79,6 +79,7 @@ def fake_cuda_queries(gpu: Any, count: Callable[[], int], stop: Callable[[str], 
     torch.cuda.CUDAGraph.__new__ = lambda *args, **kwargs: stop(_GRAPHS)  # type: ignore[method-assign]
     torch.version.cuda = torch.version.cuda or _CUDA_VERSION
     dist.is_nccl_available = _returning(True)
+    torch.set_default_device = torch.Tensor.record_stream = _returning(None)  # type: ignore[method-assign]
     _make_generators_on_cpu()
 
 

@@ -90,6 +90,9 @@ def run_subcommand(words, command):
         own, script = split_command(words)
         own = [with_our_python(each) for each in own if "budget_s" not in each]
         words = [*own, "repeats=1", *tiny(words), *SHORT, *ending(script)]
+    elif words[0] == "predict":
+        own, script = split_command(words)
+        words = [*own, *ending(script)]
     status, _, errors = command(*words)
     assert status == expected, errors
 

@@ -89,6 +89,16 @@ def test_torchrun_on_eight_nodes_in_a_python_with_only_torch(bare_python, tmp_pa
     assert [x.read_text() for x in tmp_path.iterdir()] == ["a week of training"]
 
 
+def test_one_step_with_a_teacher_and_much_of_cudas_api(predicted):
+    ours = predicted("hardware=h100", *script("distils", ranks=1))
+    assert ours.description.endswith("4 ranks: ddp, fp16, checkpointing, 1 microbatch of 8 samples")
+    linear, attention = 2 * 8192 * 512**2, 4 * 8192 * 1024 * 512
+    forward = 4 * linear + 3 * attention
+    assert ours.flops_per_step == 4 * (4 * forward - linear)  # the first input has no gradient
+    assert ours.peak_by_category["other"] > GIB  # its data
+    assert ours.breakdown_ms["attention"] == 0  # no fused kernel ran
+
+
 class TestChanges:
     shape = "--width 2048 --layers 3 --vocabulary 32003 --length 1024 --steps 2"
 

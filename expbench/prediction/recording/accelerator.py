@@ -54,6 +54,9 @@ def _attention(
 ) -> Tensor:
     """The choice of scaled_dot_product_attention. cuDNN's kernel is taken to be like flash's."""
     inputs, is_half = (query, key, value), query.element_size() == 2
+    switches = torch.backends.cuda  # which sdpa_kernel sets
+    if chosen == "auto" and not (switches.flash_sdp_enabled() or switches.cudnn_sdp_enabled()):
+        chosen = "efficient" if switches.mem_efficient_sdp_enabled() else "math"
     can_fuse = chosen != "math" and query.ndim == 4 and query.element_size() <= 4
     fits_flash = is_half and attn_mask is None and query.shape[-1] <= _MAX_FLASH_WIDTH
     has_one_width = query.shape[-1] == value.shape[-1]  # latent attention's values are narrower

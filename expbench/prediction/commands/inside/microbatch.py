@@ -2,7 +2,7 @@
 
 import gc
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from expbench.prediction.commands.inside.models import Models
 from expbench.prediction.commands.inside.script import FakeScript
@@ -15,14 +15,12 @@ class Microbatch:
         """`first_call` is the number of calls that the observer has counted in this step."""
         self.size, self.first_call = sum(each.numel() for each in inputs), first_call
         self.calls: list[Call] = []
-        self.models: set[int] = set()  # the ids of those that were called with gradients
         self.synchronizes = False  # whether its backward reduces the gradients
         self.is_compiled_whole = False
         self.has_gradients_in_forward = self.has_gradients_in_backward = False
         self.resident_bytes = 0
 
-    def note_call(self, model: nn.Module, script: FakeScript) -> None:
-        self.models.add(id(model))
+    def note_call(self, script: FakeScript) -> None:
         self.is_compiled_whole |= script.compile_calls.is_in_function
         self.synchronizes = script.wrappers.synchronizes()
 

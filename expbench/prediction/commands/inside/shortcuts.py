@@ -17,6 +17,9 @@ class Shortcuts:
         self._outputs: dict[Hashable, Any] = {}  # of calls without gradients
         self._passing: dict[Hashable, Any] = {}  # what follows the first output of a kind of block
 
+    def __deepcopy__(self, memo: Any) -> "Shortcuts":
+        return self  # the blocks of a model's copy must be turned off too
+
     def turn_off(self) -> None:
         self.is_on = False
         self._outputs.clear()  # or they would count as the script's memory

@@ -4,16 +4,19 @@ A microbatch lasts from an outermost call of a model to the end of the next back
 microbatches, the largest is recorded.
 """
 
+import math
 import pickle
 import random
 import sys
 from contextlib import ExitStack
 from functools import partial, wraps
+from itertools import count
 from threading import get_ident
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -34,10 +37,11 @@ from expbench.prediction.events import LOSS
 from expbench.script.observer import Observer
 
 _MAX_MICROBATCHES = 4096
+_MAX_DRY_RUNS = 8  # calls of backward before there is an optimizer
 _LARGER = 1.1  # a microbatch has to be this much larger to be worth the seconds of recording it
-_BACKWARDS_WITHOUT_OPTIMIZER = 3
+_LAZY = "A lazy module would allocate its weights at this call: give the layer its input size."
 _NO_MODEL = "It calls backward, and no call of an nn.Module led to that loss."
-_NO_OPTIMIZER = "It updates its weights without a torch.optim.Optimizer, which is not modelled."
+_NO_OPTIMIZER = "It calls backward and has no torch.optim.Optimizer, which is not modelled."
 _NO_UPDATE = f"No optimizer took a step in {_MAX_MICROBATCHES} microbatches."
 _UNLIKE = "The backward passes of its step go through different models, which is not modelled."
 _TAKE_TURNS = "Its optimizers take turns, as a GAN's do, which is not modelled."
@@ -57,7 +61,7 @@ class StepRecorder:
         self._input_sizes: set[int] = set()
         self._updated: list[Optimizer] = []  # in the first step
         self._is_inside = self._is_in_backward = self._is_tracing = self._is_ending = False
-        self._contexts = ExitStack()
+        self._contexts, self._dry_runs = ExitStack(), count(1)
         self._watch_calls()
         self._watch_backward()
         register_optimizer_step_pre_hook(self._before_update)
@@ -88,6 +92,8 @@ class StepRecorder:
         nn.Module.__call__ = watched  # type: ignore[method-assign]
 
     def _outermost(self, model: nn.Module, run: Any, args: Any, kwargs: Any) -> Any:
+        if not self._is_tracing and any(map(is_lazy, model.parameters())):
+            self._stop(_LAZY)
         self._start_tracing()
         self._models.prepare(model)
         if dtype := self._script.wrappers.dtype_of_inputs(model):
@@ -96,9 +102,11 @@ class StepRecorder:
         if not (has_gradients or model.training) and self._models.is_trained(model):
             with self._log.paused(), self._shortcuts.turned_on():  # an evaluation
                 return self._shortcuts.call(model, run, args, kwargs)
+        if not self._models.optimizers:  # such as a dry run, which is no part of a step
+            return self._shortcuts.call(model, run, args, kwargs)
         microbatch = self._open or self._begin(tensors_in((args, kwargs)))
         if has_gradients:
-            microbatch.note_call(model, self._script)
+            microbatch.note_call(self._script)
         if not self._is_recording:
             return self._shortcuts.call(model, run, args, kwargs)
         before, output = _random_states(), run(*args, **kwargs)
@@ -121,7 +129,6 @@ class StepRecorder:
         self._open = microbatch = Microbatch(inputs, len(self._observer.events.step.calls))
         microbatch.note_gradients(self._models, is_backward=False)
         self._microbatches.append(microbatch)
-        self._input_sizes.add(microbatch.size)
         is_largest = self._recorded is None or microbatch.size > _LARGER * self._recorded.size
         if self._step == self._script.request.recorded_step and is_largest:
             self._recorded = microbatch
@@ -135,6 +142,10 @@ class StepRecorder:
         @wraps(backward)
         def watched(*args: Any, **kwargs: Any) -> None:
             if self._is_in_backward:  # a reentrant checkpoint's, or a function mode's second call
+                return backward(*args, **kwargs)
+            if not self._models.optimizers:
+                if next(self._dry_runs) > _MAX_DRY_RUNS:
+                    self._stop(_NO_OPTIMIZER)
                 return backward(*args, **kwargs)
             was_inside, self._is_inside, self._is_in_backward = self._is_inside, True, True
             self._before_backward()
@@ -158,13 +169,12 @@ class StepRecorder:
     def _after_backward(self) -> None:
         assert self._open
         self._open.calls = self._observer.events.step.calls[self._open.first_call :]
+        self._input_sizes.add(sum(math.prod(call.shape) for call in self._open.calls))
         self._open, self._shortcuts.is_on = None, True
         # What follows the last backward, such as clipping, counts with the optimizer.
         self._log.begin("update" if self._recorded else None)
-        if len({frozenset(each.models) for each in self._microbatches}) > 1:
+        if len({frozenset(x.callee for x in each.calls) for each in self._microbatches}) > 1:
             self._stop(_UNLIKE)
-        if len(self._microbatches) >= _BACKWARDS_WITHOUT_OPTIMIZER and not self._models.optimizers:
-            self._stop(_NO_OPTIMIZER)
         if len(self._microbatches) > _MAX_MICROBATCHES:
             self._stop(_NO_UPDATE)
 

@@ -111,11 +111,12 @@ def _count(
 
 
 def _matmul_dtype(segments: Sequence[Segment]) -> str:
-    flops = Counter[str]()
+    """That of most FLOPs in linear layers. Unfused attention may be in fp32 under any autocast."""
+    flops = Counter[tuple[bool, str]]()
     for event in (event for segment in segments for event in segment.forward):
         if isinstance(event, Operator) and isinstance(event.work, MatmulCall):
-            flops[event.work.dtype] += round(event.work.flops)
-    return max(flops, key=flops.__getitem__, default="fp32")
+            flops[event.work.batch == 1, event.work.dtype] += round(event.work.flops)
+    return max(flops, key=lambda kind: (kind[0], flops[kind]), default=(True, "fp32"))[1]
 
 
 def _match_frees(passes: Sequence[list[Event]]) -> None:

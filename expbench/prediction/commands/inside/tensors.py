@@ -37,6 +37,8 @@ class FakeTensors(TorchFunctionMode):
         self._replacements = WeakIdKeyDictionary()
         register_module_parameter_registration_hook(self._replace_parameter)
         convert_parameters_in_place(self.fake_like)
+        device_of = vars(FakeTensor)["device"].fget  # a property, which no function mode sees
+        FakeTensor.device = property(lambda x: _CUDA if self._seems_on_gpu(x) else device_of(x))  # type: ignore[method-assign, assignment]
 
     def fake_like(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         shape, strides = tensor.shape, tensor.stride()
@@ -56,16 +58,15 @@ class FakeTensors(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__":
-            is_told = self._fakes_cuda and func in _ON_CUDA and self._is_on_gpu(args[0])
-            if is_told and is_users(next(_callers()).f_code.co_filename):
-                return _ON_CUDA[func]
-            return func(*args)
+            return (
+                _ON_CUDA[func] if func in _ON_CUDA and self._seems_on_gpu(args[0]) else func(*args)
+            )
         if args and isinstance(args[0], FakeTensor) and name in _NEED_DATA:
             return self._without_data(name, *args)
         is_for_cuda = False
-        if self._fakes_cuda and (name in ("to", "cuda", "type", "pin_memory") or kwargs):
-            if name == "pin_memory":
-                return args[0]
+        if self._fakes_cuda and name == "pin_memory":
+            return args[0]
+        if self._fakes_cuda and (name in ("to", "cuda", "_parse_to") or kwargs):
             func, args, kwargs, is_for_cuda = _on_cpu(func, name, args, kwargs)
             self.has_asked_for_cuda |= is_for_cuda
         if func in _FACTORIES and _is_large(args, kwargs) and (is_for_cuda or _is_in_a_module()):
@@ -77,8 +78,10 @@ class FakeTensors(TorchFunctionMode):
             self.on_gpu[output := output.detach()] = True
         return output
 
-    def _is_on_gpu(self, tensor: Tensor) -> bool:
-        return self.has_asked_for_cuda and (isinstance(tensor, FakeTensor) or tensor in self.on_gpu)
+    def _seems_on_gpu(self, tensor: Tensor) -> bool:
+        if not (self.has_asked_for_cuda and is_users(next(_callers()).f_code.co_filename)):
+            return False
+        return isinstance(tensor, FakeTensor) or tensor in self.on_gpu
 
     def _without_data(self, name: str, tensor: Tensor, *args: Any) -> Any:
         if name == "__deepcopy__":  # which would also copy its mode, and two modes do not mix
@@ -107,6 +110,8 @@ def _on_cpu(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[An
     kwargs = {key: value for key, value in kwargs.items() if key != "pin_memory"}
     if func is not torch.device and _is_cuda(kwargs.get("device")):
         return func, args, kwargs | {"device": "cpu"}, True
+    if name == "_parse_to" and args and _is_cuda(args[0]):  # Module.to
+        return func, (_CUDA, *args[1:]), kwargs, True
     if name == "to" and len(args) > 1 and _is_cuda(args[1]):
         return func, (args[0], "cpu", *args[2:]), kwargs, True
     return func, args, kwargs, False
@@ -132,8 +137,9 @@ def _is_in_a_module() -> bool:
 
 
 def _callers() -> Iterator[FrameType]:
+    """Without this file's frames, and those of the function modes that passed the call on."""
     frame = inspect.currentframe()
     while frame:
-        if frame.f_globals is not globals():
+        if frame.f_globals is not globals() and frame.f_code.co_name != "__torch_function__":
             yield frame
         frame = frame.f_back
