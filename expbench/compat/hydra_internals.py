@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from argparse import ArgumentParser
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,21 @@ from hydra.core.override_parser.types import Override
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import DictConfig, grammar_parser
+from omegaconf.base import Metadata
 from omegaconf.grammar_parser import OmegaConfGrammarParser
 
 __all__ = ["Callbacks", "Hydra"]
+
+
+def _copy_metadata(metadata: Metadata, memo: dict[int, Any]) -> Metadata:
+    """What copy.deepcopy would give. It takes a quarter of a composition to find that out."""
+    copied, cache = object.__new__(type(metadata)), metadata.resolver_cache
+    vars(copied).update(vars(metadata), flags=copy.copy(metadata.flags))
+    copied.resolver_cache = copy.deepcopy(cache, memo) if cache else defaultdict(dict)
+    return copied
+
+
+Metadata.__deepcopy__ = _copy_metadata  # type: ignore[attr-defined]
 
 
 class FolderSource(FileConfigSource):

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from copy import deepcopy
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from expbench.config.errors import ConfigError
@@ -36,10 +37,15 @@ def built_in_profile(name: str) -> dict[str, Any]:
 
 def parse_config(text: str, file: Path) -> DictConfig:
     with explaining(file):
-        config = OmegaConf.create(text)
+        config = deepcopy(_parsed(text))
     if not isinstance(config, DictConfig):
         raise ConfigError(f"{file} holds a list: write lines of `key: value`.")
     return config
+
+
+@lru_cache(maxsize=64)  # each composition reads the same files again
+def _parsed(text: str) -> DictConfig | ListConfig:
+    return OmegaConf.create(text)
 
 
 @contextmanager

@@ -126,6 +126,8 @@ def _structure(value: Any) -> Any:
         return value.shape, value.dtype, value.requires_grad
     if isinstance(value, nn.Module):
         state = {name: each for name, each in vars(value).items() if not _is_index(name, each)}
+        if type(value).__module__.startswith("peft."):
+            state.pop("kwargs", None)  # of its constructor, which have the layer's name
         return type(value), _structure(state)
     if isinstance(value, Mapping):
         return tuple((key, _structure(each)) for key, each in value.items())

@@ -76,3 +76,9 @@ def test_a_block_that_stands_for_others_cannot_read_its_index(resolved, tmp_path
     for use in (bool, str, hash, [0, 1].__getitem__, [0, 1].count, lambda number: number % 2):
         with pytest.raises((BlocksDiffer, TypeError)):
             use(index)
+
+
+def test_blocks_with_lora_stand_for_each_other(resolved, tmp_path):
+    job = resolved(*hf(tmp_path, **TINY_OPT), *ONE_RANK, "model.lora.rank=2")
+    blocks = [each for each in record.record(job).segments if each.is_block]
+    assert len(blocks) == 4 and blocks[1].forward is blocks[2].forward
