@@ -121,6 +121,7 @@ def _notes(jobs: Sequence[Prediction]) -> Iterator[str]:
     found = defaultdict(list)
     for number, job in enumerate(jobs):
         no_fixes = job.fix_notes if len(jobs) > 1 and not job.fixes else []
+        kinds: dict[str, Sequence[str | None]]
         kinds = {job.status: [job.error], "warning": job.warnings, "note": no_fixes}
         for kind, texts in kinds.items():
             for text in filter(None, texts):
@@ -178,12 +179,12 @@ def _name(number: int, jobs: Sequence[Prediction]) -> str:
 
 
 def _details(job: Prediction) -> Iterator[str]:
-    yield f"Job: {job.description}, on {job.hardware}"
+    yield f"Job: {job.description}"
     parts = {name: ms for name, ms in (job.breakdown_ms or {}).items() if ms}
     yield "Step: " + ", ".join(f"{_words(name)} {figure(ms)} ms" for name, ms in parts.items())
     held = {name: count for name, count in (job.peak_by_category or {}).items() if count}
     yield "Peak: " + ", ".join(f"{_words(name)} {size(count)}" for name, count in held.items())
-    yield f"It {'fits' if job.fits else 'does NOT fit'}: {_memory(job)}"
+    yield f"It {'fits' if job.fits else 'does NOT fit'} on {job.hardware}: {_memory(job)}"
     if job.days:
         cost = f", and costs {figure(job.cost)}" if job.cost else ""
         yield f"Training takes {figure(job.days)} days, {figure(job.gpu_hours)} GPU hours{cost}."
@@ -191,8 +192,7 @@ def _details(job: Prediction) -> Iterator[str]:
 
 def _memory(job: Prediction) -> str:
     return (
-        f"with the allocator's and the libraries' overhead, a rank needs {size(job.needed_bytes)} "
-        f"of {size(job.capacity_bytes)}."
+        f"a rank needs {size(job.needed_bytes)} of {size(job.capacity_bytes)}, with all overheads."
     )
 
 

@@ -26,7 +26,8 @@ def check_job(job: Job, overridden: Collection[str] = ()) -> list[JobWarning]:
 
 def identity(job: Job) -> str:
     """Equal for two resolved jobs exactly when they would do the same thing."""
-    return effects.identity(job, unused_settings(job))
+    strategy = "" if job.has_workload else job.parallelism.name  # for a script it is no label
+    return effects.identity(job, unused_settings(job)) + strategy
 
 
 def tuned_defaults(job: Job) -> list[str]:
