@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from expbench.config.limits import Count, Lines, OneOf, OptionalCount, Positive, Real
+from expbench.config.limits import Count, Lines, OneOf, OptionalCount, Positive, Real, Whole
 
 CUSTOM_BUILDER = "expbench.models.custom:build"
 # Builders, by their module in expbench.models.
@@ -32,7 +32,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Lora:
-    rank: OptionalCount = None
+    rank: Annotated[int | None, Whole(1, 4096)] = None
     """Freeze a transformers model, and train [LoRA adapters](models.md#lora) of this rank."""
     targets: Lines = field(default_factory=list)
     """The layers that get an adapter, as in `[q_proj,v_proj]`, or `all-linear` for every linear

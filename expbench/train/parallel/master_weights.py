@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from expbench.compat.collectives import all_gather_single
@@ -29,7 +30,7 @@ class MasterWeights(Optimizer):
     ) -> None:
         super().__init__(parameters, {})
         groups = {parameter: group_of(parameter) for parameter in parameters} if group_of else {}
-        self._groups = {parameter: group for parameter, group in groups.items() if group.size() > 1}
+        self._groups: dict[Tensor, ProcessGroup] = {p: g for p, g in groups.items() if g.size() > 1}
         for parameter in parameters:
             own = self._own_slice(parameter, parameter)
             self.state[parameter]["master"] = own.to(at_least_fp32(own.dtype), copy=True)
@@ -54,7 +55,7 @@ class MasterWeights(Optimizer):
                 weight.copy_(self.whole_master(parameter, weight.dtype))
         return loss
 
-    def whole_master(self, parameter: nn.Parameter, dtype: torch.dtype | None = None) -> Tensor:
+    def whole_master(self, parameter: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """The master copy of this rank's part of a parameter. It may run an all-gather."""
         master, shape = self.state[parameter]["master"].to(dtype), local_part(parameter).shape
         if (group := self._groups.get(parameter)) is None:
@@ -65,7 +66,7 @@ class MasterWeights(Optimizer):
         all_gather_single(gathered, padded, group)
         return gathered[: shape.numel()].view(shape)
 
-    def _own_slice(self, parameter: nn.Parameter, values: Tensor) -> Tensor:
+    def _own_slice(self, parameter: Tensor, values: Tensor) -> Tensor:
         flat = local_part(values).reshape(-1)
         if (group := self._groups.get(parameter)) is None:
             return flat

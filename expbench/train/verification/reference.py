@@ -51,8 +51,8 @@ class _State(NamedTuple):
 
 class Reference:
     def __init__(self, job: Job, device: torch.device) -> None:
-        half = precision.storage_dtype(job)
-        stored_as, self._used_as = (None, half) if job.has_master_copy else (half, None)
+        self._rounded_to = precision.storage_dtype(job) if job.has_master_copy else None
+        stored_as = None if job.has_master_copy else precision.storage_dtype(job)
         self._broadcasts_buffers = job.wraps_in_ddp
         self._job = job = updated(job, _EXACT)
         self._device = device
@@ -131,9 +131,9 @@ class Reference:
     def _as_used(self, name: str) -> Tensor:
         """Forward uses master weights only after they have been rounded."""
         weight = self.weights[name].detach()
-        return weight.to(self._used_as if weight.is_floating_point() else None).to(
-            self._dtypes[name]
-        )
+        if weight.is_floating_point():
+            weight = weight.to(self._rounded_to)
+        return weight.to(self._dtypes[name])
 
     def update(self, gradients: Mapping[str, Tensor]) -> None:
         for name, weight in self.weights.items():
