@@ -111,7 +111,7 @@ def _traits(shortage: Shortage, base: Prediction) -> tuple[Traits, list[str]]:
 
 def _cautions(shortage: Shortage, trials: Sequence[Trial]) -> Iterator[str]:
     if any(needs_other_machines(shortage, trial) for trial in trials):
-        yield "More ranks need more machines, so that each has as much memory as now."
+        yield "More ranks need memory of their own, and so another machine than this one."
     if any(OFFLOAD in trial.levels for trial in trials):
         yield "parallelism.offload needs host memory for the weights, gradients and optimizer."
     if trials and shortage.allocator_overrides:

@@ -19,8 +19,9 @@ from expbench.prediction.resolve import resolve_for
 from expbench.report.fixes import fix_lines
 from expbench.results.prediction import Prediction, Traits
 from expbench.sweep.fixes import Shortage
-from expbench.sweep.tasks import check_job, unused_settings
-from support.paths import FACTORIES
+from expbench.sweep.tasks import check_job, identity, unused_settings
+from support.paths import FACTORIES, SCRIPTS
+from support.planning import resolved_job
 
 GIB = 2**30
 NO_LIBRARIES = "hardware=h100 hardware.context_gib=0 hardware.communicator_gib=0"
@@ -171,6 +172,12 @@ def test_what_fits_only_without_the_margin_comes_last_and_says_so(shortage_of):
     fixes, _ = find_fixes(PREDICTOR, replace(shortage_of(given), profile=sharded.profile), 600)
     assert [(fix.fits, fix.rank_ratio) for fix in fixes] == [(True, 2), (False, 1)]
     assert "This may fit too, but leaves little room for error:" in fix_lines(fixes)
+
+
+def test_a_sweep_tells_the_suggested_strategies_of_a_script_apart():
+    script = f"script.path={SCRIPTS}/work.py", "world_size=2"
+    jobs = [resolved_job(*script, f"parallelism={name}") for name in ("ddp", "zero1", "fsdp")]
+    assert len(set(map(identity, jobs))) == 3
 
 
 def test_when_the_time_is_up_it_says_so(shortage_of):
