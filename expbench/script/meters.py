@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from expbench.compat import compiler
 from expbench.compat.allocator import recording_allocations
+from expbench.compat.autograd import is_view
 from expbench.compat.devices import tf32_switches
 from expbench.compat.dispatch import OperatorObserver
 from expbench.compat.modules import ddp_bucket_bytes
@@ -146,21 +147,29 @@ class ScriptMemoryMeter(PeakMeter[ScriptStep]):
         def of_type(kind: Any) -> list[Any]:
             return [each for each in found if isinstance(each, kind)]
 
+        copying = (
+            ddp for ddp in of_type(DistributedDataParallel) if not ddp.gradient_as_bucket_view
+        )
+        buckets = [size for ddp in copying for size in ddp_bucket_bytes(ddp)]
         held = {
             "parameters": of_type(nn.Parameter),
             "optimizer_state": optimizer_state(of_type(Optimizer)),
             "gradients": [parameter.grad for parameter in of_type(nn.Parameter)],
-            "other": of_type(Tensor),
+            "other": _outside_buckets(of_type(Tensor), buckets, self.device),
         }
         profiled = {event.address for event in events if event.size > 0}
         recent = {at: size for at, size in storages(held, self.device).items() if at in profiled}
-        copying = (
-            ddp for ddp in of_type(DistributedDataParallel) if not ddp.gradient_as_bucket_view
-        )
-        bucket_bytes = sum(sum(ddp_bucket_bytes(ddp)) for ddp in copying)
-        resident = bytes_by_category(held, bucket_bytes, self.device, apart=recent)
+        resident = bytes_by_category(held, sum(buckets), self.device, apart=recent)
         gradients = storages(held["gradients"], self.device)
         return replay(resident, events, collective_ends, gradients, still_held=recent)
+
+
+def _outside_buckets(tensors: list[Tensor], sizes: list[int], device: torch.device) -> list[Tensor]:
+    """A step under a dispatch mode leaves Python objects for DDP's buckets and their views."""
+    viewed = storages([each for each in tensors if is_view(each)], device)
+    if not (buckets := {address for address, size in viewed.items() if size in sizes}):
+        return tensors
+    return [each for each in tensors if buckets.isdisjoint(storages(each, device))]
 
 
 def _holds_memory(kind: type) -> bool:

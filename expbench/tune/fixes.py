@@ -15,7 +15,7 @@ from expbench.tune.outcome import Tuning
 
 def store_fixes(tuning: Tuning, folder: Path, progress: Progress) -> None:
     space, state = tuning.space, tuning.state
-    has_failed = state.is_finished and tuning.winner is None
+    has_failed = state.is_finished and tuning.winner is None and not space.unplanned
     if not has_failed or state.fixed_set_up is not None or not can_have_fixes(space.base):
         return
     results = {x.candidate: tuning.results.get(x.folder) for x in state.trials if x.seconds}

@@ -58,6 +58,13 @@ def test_a_change_acts_on_a_script_that_only_fits_with_it(bench, tmp_path):
     assert other.status == "oom" and other.out_of_memory.request_bytes == 2**60
 
 
+def test_the_peak_of_a_changed_script_counts_its_buckets_once(job_of):
+    script = f"script.path='{SCRIPT}'", "script.args='--width 128 --batch-size 1'"
+    result = job_of(*script, "world_size=2", "parallelism=zero1", "verify=false")
+    # The weights, their gradients, DDP's copy of those, and half of Adam's two moments.
+    assert result.memory.peak_bytes == pytest.approx(4 * 4 * result.model.parameters, rel=0.05)
+
+
 def test_a_script_gets_overrides_for_what_keys_can_do_and_edits_for_the_rest(command):
     gpu = "hardware=a100_40gb", "world_size=8", "predict.fixes_s=600"
     script = f"script.path={SCRIPT}", "script.args='--width 5120 --batch-size 1024'"
