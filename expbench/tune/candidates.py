@@ -1,6 +1,5 @@
 """Composing the set-ups of `expbench tune`, and finding which of them can run."""
 
-import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
@@ -14,7 +13,6 @@ from expbench.config.schema import GROUPS, Job
 from expbench.config.secret_variables import SecretVariables
 from expbench.results.collection import setting
 from expbench.results.prediction import Traits
-from expbench.sweep.capacity import usable_bytes
 from expbench.sweep.plan import as_asked, blank_result, command_line, resolved
 from expbench.sweep.preflight import check_backend
 from expbench.sweep.progress import Progress
@@ -26,7 +24,6 @@ from expbench.tune.space import KEYS, LOSS_CHUNKS, fixed_keys, meshes, variants
 Item = TypeVar("Item")
 
 _ALWAYS_PLANNED = 500  # this many set-ups are composed, however small the budget
-_NEARLY_FULL = 0.9  # of the memory limit, which allows for the error of a prediction
 _BATCH, _GLOBAL_BATCH = "train.batch_size", "train.global_batch_size"
 WITHOUT_BATCH = dict.fromkeys((_BATCH, _GLOBAL_BATCH, "train.microbatches"))
 _CHANGES_THE_LOSS = (
@@ -140,16 +137,14 @@ class SpaceBuilder:
         cannot_vary = "train.loss_chunks" in fixed or self._asked.wants_largest_batch
         if cannot_vary or start.model.has_chunkable_loss is False:
             return False
-        profile = self._estimator.assumed_profile(start)
-        capacity = usable_bytes(profile.device, profile.memory_gib * 2**30)
-        limit = min(capacity, (self._asked.tune.memory_gib or math.inf) * 2**30)
-        whole = self._estimator.prediction(start, profile)
-        if not (whole and whole.peak_bytes and whole.peak_bytes > _NEARLY_FULL * limit):
+        if not self._estimator.memory_binds(start):
             return False
         if start.model.has_chunkable_loss:
             return True
-        chunked = updated(start, {"train.loss_chunks": LOSS_CHUNKS})
-        return bool((found := self._estimator.prediction(chunked, profile)) and found.peak_bytes)
+        # Only building the model shows whether its loss can be chunked.
+        return (
+            self._estimator.traits(updated(start, {"train.loss_chunks": LOSS_CHUNKS})) is not None
+        )
 
     def _composed(self, shared: Sequence[str], own: dict[str, str], keys: Sequence[str]) -> Job:
         """Overrides all `keys`: a job with the same override keys as another composes faster."""

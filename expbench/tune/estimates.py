@@ -21,11 +21,14 @@ from expbench.sweep.progress import Progress
 from expbench.tune.files import Space
 from expbench.tune.prediction_order import PredictionOrder
 
+_NEARLY_FULL = 0.9  # of the memory limit, which allows for the error of a prediction
+
 
 class Estimator:
     """Every answer is None for a script, for another revision, or after the `deadline`."""
 
     def __init__(self, job: Job, deadline: float) -> None:
+        self._memory_gib = job.tune.memory_gib  # a set-up's own job does not have it
         self._probe = None
         if job.has_workload and not job.revision:
             self._probe = OpenProbe(job, "expbench.prediction.probe", deadline)
@@ -58,6 +61,14 @@ class Estimator:
         if job.cluster.name == "local" and (found := self.gpu(job)):
             return gpu_like(found[0], found[1] // (job.processes if job.shares_gpus else 1))
         return gpu_named(job.cluster.gpu_type)
+
+    def memory_binds(self, job: Job) -> bool:
+        """Whether the job is predicted to need nearly all of its memory, or more."""
+        profile = self.assumed_profile(job)
+        capacity = usable_bytes(profile.device, profile.memory_gib * 2**30)
+        limit = min(capacity, (self._memory_gib or math.inf) * 2**30)
+        found = self.prediction(job, profile)
+        return bool(found and found.peak_bytes and found.peak_bytes > _NEARLY_FULL * limit)
 
     def predict_all(
         self, space: Space, jobs: Sequence[Job], profile: Profile, until: float, progress: Progress

@@ -82,7 +82,9 @@ def test_tune_chunks_the_loss_where_memory_binds(command, tmp_path):
     model = hf(tmp_path, **SMALL_LLAMA | {"vocab_size": 2**20, "max_position_embeddings": 4096})
     job = *model, "model.lora.rank=4", "train.seq_len=4096", "train.batch_size=1", "world_size=1"
     job += "parallelism=single", "compiler=eager", "parallelism.checkpointing=off"
-    answer = json.loads(command("tune", "--json", *job, "hardware=a100_40gb").stdout)
+    answer = json.loads(
+        command("tune", "--json", *job, "hardware=h200", "tune.memory_gib=30").stdout
+    )
     best = answer["best"]["overrides"]
     assert (answer["candidates"], best["train.loss_chunks"]) == (2, "8")
     assert best["model.lora.rank"] == "4"
