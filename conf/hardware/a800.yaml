@@ -12,5 +12,5 @@ matmul_edge: 17.5
 matmul_depth: 69
 intra_node_efficiency: 0.713
 intra_node_us: 1.89
-sustained_efficiency: 0.87
-attention_efficiency: 0.44
+sustained_efficiency: 0.86
+attention_efficiency: 0.45

@@ -5,5 +5,5 @@ gpus_per_node: 8
 inter_node_gbit_s: 3200
 
 # Fitted by benchmarks/prediction_fit.py.
-sustained_efficiency: 0.83
-attention_efficiency: 0.53
+sustained_efficiency: 0.64
+attention_efficiency: 0.6

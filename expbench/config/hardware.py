@@ -33,7 +33,7 @@ class Profile:
     is_calibrated: bool = False
     """Whether `expbench calibrate` measured the profile."""
     is_validated: bool = True
-    """Whether the profile was fitted to, or checked against, measured runs on this device."""
+    """Whether enough runs on this device were measured to know the profile's error."""
 
     memory_gib: Positive
     """The device's memory."""
@@ -60,7 +60,7 @@ class Profile:
 
     kernel_us: Cost = 3.1
     """The duration of the shortest kernel."""
-    memory_efficiency: Positive = 0.88
+    memory_efficiency: Positive = 0.87
     """The fraction of `memory_gb_s` that kernels reach."""
     operator_gb_s: dict[str, float] = field(default_factory=dict)
     """The bandwidth of each operator that has a rate of its own."""
@@ -72,24 +72,24 @@ class Profile:
     """A matmul costs as much as if its output had this many more rows and columns."""
     matmul_depth: Cost = 31.0
     """A matmul costs as much as if its inner dimension were this much longer."""
-    sustained_efficiency: Positive = 0.85
+    sustained_efficiency: Positive = 0.79
     """A kernel's speed during training, relative to its speed when timed alone."""
-    tensorwise_efficiency: Positive = 0.99
+    tensorwise_efficiency: Positive = 1.0
     """The efficiency of tensorwise float8 matmuls, relative to that of bf16 ones."""
     rowwise_efficiency: Positive = 0.63
     """The efficiency of rowwise float8 matmuls, relative to that of bf16 ones."""
-    attention_efficiency: Positive = 0.43
+    attention_efficiency: Positive = 0.44
     """The fraction of the peak that attention reaches."""
     attention_tile: Cost = 128.0
     """Attention's tile size, in tokens. A causal mask skips only whole tiles (assumed)."""
     attention_softmax: Cost = 24.0
     """The softmax costs as much as if the head dimension were this much larger (assumed)."""
 
-    operator_us: Cost = 11.4
+    operator_us: Cost = 10.8
     """The host's time for each operator."""
-    dispatch_us: Cost = 22.4
+    dispatch_us: Cost = 26.1
     """The host's time for each operator that is dispatched through Python, as a DTensor's are."""
-    collective_us: Cost = 42.0
+    collective_us: Cost = 35.4
     """The host's time for each collective."""
     fsdp_us: Cost = 40.0
     """The host's time for each parameter that FSDP gathers or reduces (assumed)."""
@@ -106,12 +106,12 @@ class Profile:
     """The latency of each step of a ring between nodes."""
     curves: list[Curve] = field(default_factory=list)
     """Measured times of collectives. Each curve takes the place of its collective's formula."""
-    intra_node_interference: Share = 0.21
+    intra_node_interference: Share = 0.23
     """The time that computation loses to an overlapped collective within a node, as a fraction of
     the collective's time."""
-    inter_node_interference: Share = 0.21
+    inter_node_interference: Share = 0.23
     """The same for a collective between nodes."""
-    async_tp_overlap: Share = 0.5
+    async_tp_overlap: Share = 0.53
     """The fraction of a tensor-parallel collective's time that `parallelism.async_tp` hides."""
 
     allocator_overhead: Annotated[float | None, Real(zero=True)] = None

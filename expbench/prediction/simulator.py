@@ -18,7 +18,7 @@ from expbench.train.parallel.pipeline.segment_costs import SegmentCosts
 from expbench.train.parallel.pipeline.stages import planned_actions, ranks_of_stages
 
 # Beyond these, a simulation would take minutes.
-MAX_SEGMENTS, MAX_PIPELINE_SEGMENTS, MAX_PIPELINE_RANKS = 4096, 512, 128
+MAX_SEGMENTS, MAX_PIPELINE_SEGMENTS, MAX_SEGMENTS_TIMES_RANKS = 4096, 512, 8500
 _FEW_ROUNDS = 3  # of a microbatch for each rank, after which every schedule has filled its pipeline
 
 
@@ -38,14 +38,15 @@ def simulate(job: Job, profile: Profile, recording: Recording) -> list[Timeline]
 
 
 def _check_size(job: Job, recording: Recording) -> None:
-    segments = len(recording.segments)
-    if segments > MAX_SEGMENTS or (job.dims.pp > 1 and segments > MAX_PIPELINE_SEGMENTS):
+    segments, ranks = len(recording.segments), job.dims.pp
+    most = (
+        min(MAX_PIPELINE_SEGMENTS, MAX_SEGMENTS_TIMES_RANKS // ranks) if ranks > 1 else MAX_SEGMENTS
+    )
+    if segments > most:
         raise Unmodelled(
-            f"The step calls {segments:,} blocks and layers. A prediction takes {MAX_SEGMENTS:,} "
-            f"at most, or {MAX_PIPELINE_SEGMENTS:,} in a pipeline: predict a shallower model."
+            f"The step calls {segments:,} blocks and layers, and a prediction with parallelism.pp="
+            f"{ranks} takes {most:,} at most: predict a shallower model or a shorter pipeline."
         )
-    if job.dims.pp > MAX_PIPELINE_RANKS:
-        raise Unmodelled(f"A prediction takes parallelism.pp={MAX_PIPELINE_RANKS} at most.")
 
 
 def _step(

@@ -138,5 +138,5 @@ def test_sizes_have_an_answer_or_a_refusal(resolved):
     layout = "parallelism=pp world_size=4 train.batch_size={0} train.microbatches={0}"
     few, many = (fullest(*resolved(layout.format(n)), stack()) for n in (1000, 100_000))
     assert many.device == pytest.approx(100 * few.device, rel=0.01)
-    with pytest.raises(Unmodelled, match="512 in a pipeline"):
+    with pytest.raises(Unmodelled, match="takes 512 at most"):
         fullest(*resolved(layout.format(8)), stack(layers=600))
