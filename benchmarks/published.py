@@ -64,18 +64,14 @@ def table(name: str) -> list[dict[str, str]]:
 
 
 def rows() -> list[dict[str, str]]:
-    """Of all three tables, each with the columns of the others."""
+    """Of all three tables of runs."""
     finetuning = [
         row
         | {"dp": row["gpus"], "gpus_per_node": row["gpus"], "precision": "bf16"}
         | {"peak_memory_gib": row["allocated_gib"], "memory_kind": "allocated"}
         for row in table("finetuning.csv")
     ]
-    found = [*table("steps.csv"), *table("more_steps.csv"), *finetuning]
-    blank = {name: "" for row in found for name in row} | dict.fromkeys(
-        ("tp", "pp", "cp", "ep"), "1"
-    )
-    return [blank | row for row in found]
+    return [*table("steps.csv"), *table("more_steps.csv"), *finetuning]
 
 
 @cache
@@ -88,7 +84,9 @@ def runs(rows: list[dict[str, str]]) -> list[Run]:
     """Leaves out, and names, those with settings that expbench does not have."""
     composer, found = Composer(), []
     master = composer.master([])
-    for number, row in enumerate(rows):
+    for number, stated in enumerate(rows):
+        # No table has all columns.
+        row = defaultdict(str, dict.fromkeys(("tp", "pp", "cp", "ep"), "1") | stated)
         words = " ".join(f"{key}={value}" for key, value in settings(row).items())
         try:
             job = composer.job(master, words.split(), number).job
