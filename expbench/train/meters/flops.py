@@ -93,7 +93,7 @@ def count_flops(
     with_backward: bool,
     model: nn.Module,
     forward: Forward,
-    selective: bool = False,
+    selective: int = 0,
 ) -> Count:
     count = Count()
     apply_checkpointing(model, checkpointed, selective)
