@@ -48,8 +48,8 @@ class ModelOptions:
         train, parallelism = job.train, job.parallelism
         if train.attention == "math":
             yield "attention", [{"train.attention": "auto"}]
-        if job.model.args.get("attn_implementation") == "eager":
-            yield "eager attention", [{"model.args.attn_implementation": "sdpa"}]
+        if job.model.args.get("_attn_implementation") == "eager":
+            yield "eager attention", [{"model.args._attn_implementation": "sdpa"}]
         if not train.fused_optimizer:
             yield "optimizer", [{"train.fused_optimizer": True}]
         if not parallelism.bucket_views:
