@@ -25,5 +25,5 @@ def built_from_config(
     """The model that `cls.from_pretrained` would give, before it loads any weights."""
     options = {"attn_implementation": attention} if attention else {}
     if dtype != "auto":
-        options["dtype"] = dtype
+        options["torch_dtype"] = dtype  # the name that transformers 4 and 5 both take
     return cls._from_config(copy.deepcopy(config), **options, **arguments)

@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from importlib.util import find_spec
 
+import psutil
 import pytest
 
 import expbench
@@ -75,7 +76,7 @@ def test_torchrun_on_eight_nodes_in_a_python_with_only_torch(bare_python, tmp_pa
     words = f"{shape} --wrap=fsdp --bf16 --evaluate --save".split()
     costs = "predict.tokens=1e12", "predict.price_per_gpu_hour=2"
     command = map(str, [*launcher, SCRIPTS / "for_cuda.py", *words])
-    (ours,) = expbench.predict(["hardware=h100", *costs, "--", *command])
+    (ours,) = expbench.predict(["hardware=h100", *costs, "script.writable=.", "--", *command])
     assert (ours.status, ours.world_size, ours.fits) == ("ok", 64, True), ours.error
     assert ours.description.endswith(
         "64 ranks: fsdp, bf16, 3 microbatches of 2 samples (4,096 tokens)"
@@ -87,6 +88,8 @@ def test_torchrun_on_eight_nodes_in_a_python_with_only_torch(bare_python, tmp_pa
     assert ours.days == pytest.approx(1e12 / tokens * ours.step_ms / 1000 / 86400)
     assert ours.cost == pytest.approx(ours.days * 24 * 64 * 2)
     assert [x.read_text() for x in tmp_path.iterdir()] == ["a week of training"]
+    assert any("script.writable has no effect" in each for each in ours.warnings)
+    assert ["sleep", "987.654"] not in (x.info["cmdline"] for x in psutil.process_iter(["cmdline"]))
 
 
 def test_one_step_with_a_teacher_and_much_of_cudas_api(predicted):
@@ -163,7 +166,7 @@ def test_tune_ranks_a_scripts_changes_for_absent_hardware(command):
     ("flag", "code", "reason"),
     [
         ("--data-dependent", "x = x[x.sum((1, 2)) > 0]", "depends on the values"),
-        ("--gan", "optimizer.step()", "take turns"),
+        ("--gan", "critic_optimizer.step()", "take turns"),
     ],
 )
 def test_a_refusal_names_the_line(predicted, flag, code, reason):

@@ -50,6 +50,11 @@ class Scripts:
         Two keys that no script takes stand for edits to it: see `what_if`.
         """
         found = self.untouched(job, profile)
+        if job.processes > 1 and found.setup.world_size != job.processes:
+            raise Conflict(
+                f"The script starts {found.setup.world_size} ranks of its own, whatever world_size="
+                f"{job.processes} says: pass it its own options for the number of ranks."
+            )
         changes = [key for key in job.script.changes if not _is_as_found(key, job, found.setup)]
         for key in changes:
             if reason := _obstacle(key, job, found):
@@ -87,7 +92,8 @@ def _gpu(profile: Profile) -> Gpu | None:
     if profile.is_cpu:
         return None
     capability = _HOPPER if "float8" in profile.tflops else _AMPERE
-    return Gpu(profile.device_name or profile.name, round(profile.memory_gib * 2**30), capability)
+    name, memory_bytes = profile.device_name or profile.name, round(profile.memory_gib * 2**30)
+    return Gpu(name, memory_bytes, capability, has_tf32="tf32" in profile.tflops)
 
 
 def _is_as_found(key: str, job: Job, setup: ScriptSetup) -> bool:

@@ -24,6 +24,7 @@ class Gpu:
     name: str
     memory_bytes: int
     capability: tuple[int, int]
+    has_tf32: bool
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Request:
     ranks_per_node: int
     # The second step is preferred: it holds what a first one leaves behind, as all later ones do.
     recorded_step: int = 2
+    has_real_writes: bool = False  # to script.writable, where the machine allows no scratch layer
 
 
 @dataclass
@@ -65,6 +67,7 @@ class Stopped:
     reason: str
     place: str | None = None  # the file, line and code at which the script was
     is_error: bool = False  # the script raised it
+    is_final: bool = False  # recording the first step instead would not do
 
 
 def first_rank_variables(world_size: int, ranks_per_node: int) -> dict[str, str]:

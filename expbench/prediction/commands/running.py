@@ -2,10 +2,7 @@
 
 import os
 import secrets
-import signal
 import subprocess
-import time
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,8 +16,12 @@ from expbench.prediction.commands.records import Recorded, Request, Stopped
 from expbench.prediction.events import Unmodelled
 from expbench.results.directory import quoted_last_lines
 
-_POLL_S = 0.02
 _NO_DATA = "If it runs on real tensors, it has to be measured."
+_FIRST_STEP = (
+    "Its first step was recorded, since it did not get through a second. What it keeps from one "
+    "step to the next is left out."
+)
+_WRITABLE = "script.writable has no effect on a prediction, whose values are made up."
 
 
 def record_script(request: Request) -> Recorded:
@@ -30,11 +31,15 @@ def record_script(request: Request) -> Recorded:
         check_program(job.script.command[0], os.environ | job.env)
     with scratch_folder(secrets.token_hex(8)) as folder:
         answer = _run(request, folder)
-        if isinstance(answer, Recorded):
-            return answer
         if isinstance(answer, ConfigError):
             raise answer
-        if not (folder / records.HAS_STEPPED).exists():
+        if isinstance(answer, Recorded):
+            if request.recorded_step == 1:
+                answer.recording.caveats.append(_FIRST_STEP)
+            if job.script.writable and records.read(folder / records.ISOLATION).layers:
+                answer.recording.caveats.append(_WRITABLE)
+            return answer
+        if answer.is_final or not (folder / records.HAS_STEPPED).exists():
             raise Unmodelled(mask_for(job)(_explained(answer, request, folder)))
     # It has only one step, or what follows that needs real values.
     return record_script(replace(request, recorded_step=1))
@@ -42,36 +47,22 @@ def record_script(request: Request) -> Recorded:
 
 def _run(request: Request, folder: Path) -> Recorded | Stopped | ConfigError:
     records.write(folder / records.REQUEST, request)
-    answer, limit_s = folder / records.ANSWER, request.job.cluster.startup_timeout_s
     with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(
+        agent = subprocess.Popen(
             [*python_module(None, "expbench.prediction.commands.agent"), str(folder)],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             start_new_session=True,
         )
-    deadline = time.monotonic() + limit_s
     try:
-        while not (answer.exists() or _has_exited(process.pid)):
-            if time.monotonic() > deadline:
-                reason = f"It took no step in cluster.startup_timeout_s={limit_s:g} seconds."
-                return Stopped(reason)
-            time.sleep(_POLL_S)
+        agent.wait()
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-    if answer.exists():
+        agent.terminate()
+        agent.wait()
+    if (answer := folder / records.ANSWER).exists():
         return records.read(answer)
-    for file in folder.glob("unobserved-*.txt"):
-        return Stopped(f"It could not be observed: {file.read_text()}.")
-    return Stopped(f"It exited with status {process.returncode}, before an optimizer's step.")
-
-
-def _has_exited(pid: int) -> bool:
-    """The process is not reaped, so that the number of its group cannot be given to another."""
-    return os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
+    return Stopped(f"The process that runs it ended with status {agent.returncode}.", is_final=True)
 
 
 def _explained(stopped: Stopped, request: Request, folder: Path) -> str:

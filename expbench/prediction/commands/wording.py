@@ -14,9 +14,8 @@ def describe(job: Job, setup: ScriptSetup) -> str:
     options, script = job.parallelism, job.script
     command = shlex.join([*(script.command or [job.model.name]), *arguments(script)])
     found = [options.data] if options.data != "none" else []
-    found.append(
-        "tf32" if job.train.tf32 and job.train.precision == "fp32" else job.train.precision
-    )
+    is_tf32 = job.train.tf32 and job.train.precision == "fp32"
+    found.append("tf32" if is_tf32 else job.train.precision)
     if setup.recomputes:
         found.append("checkpointing")
     if job.compiler.backend:

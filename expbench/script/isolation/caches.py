@@ -60,8 +60,8 @@ def without_dataset_caches(folders: list[Path]) -> list[Path]:
     """Keeps the hub's downloads, even if they were writable only as a part of HF_HOME."""
     home = Path(os.environ.get("HF_HOME") or cache_folder() / "huggingface").expanduser().resolve()
     datasets = Path(os.environ.get("HF_DATASETS_CACHE") or home / "datasets").expanduser().resolve()
-    kept = [x for x in folders if not (x.is_relative_to(datasets) or datasets.is_relative_to(x))]
-    if home in folders and home not in kept:
+    kept = [x for x in folders if x != home and not x.is_relative_to(datasets)]
+    if home in folders:
         (home / "hub").mkdir(exist_ok=True)
         kept.append((home / "hub").resolve())
     return kept

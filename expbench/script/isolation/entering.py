@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from expbench.config.errors import ConfigError
-from expbench.config.schema import Job
+from expbench.config.schema import Job, Script
 from expbench.launch.rank_info import NodeLaunch
 from expbench.results.directory import RunDirectory
 from expbench.script.isolation import landlock, namespace
@@ -100,16 +100,22 @@ def enter(job: Job, node: NodeLaunch) -> Isolation:
 
 def enter_without_weights(job: Job, scratch: Path) -> Isolation:
     """Like `enter`, for a script that is predicted, and whose tensors hold made-up values."""
-    paths, isolation = launch_paths(job, scratch), Isolation(RunDirectory(scratch), scratch)
-    if Path("/") in paths.writable:
-        return isolation
-    # A real run would reuse what Dataset.map has computed from those values.
-    paths = replace(paths, writable=without_dataset_caches(paths.writable))
+    isolation = Isolation(RunDirectory(scratch), scratch)
+
+    def paths_of(script: Script) -> LaunchPaths:
+        """A real run would reuse what the script, or Dataset.map, has cached of those values."""
+        paths = launch_paths(replace(job, script=script), scratch)
+        return replace(paths, writable=without_dataset_caches(paths.writable))
+
     try:
-        return replace(isolation, layers=namespace.enter(paths, scratch))
+        layers = namespace.enter(paths_of(replace(job.script, writable=[])), scratch)
+        return replace(isolation, layers=layers)
     except OSError as error:
-        _refuse_writes(paths, scratch, [], namespace_error := str(error.strerror))
-        return replace(isolation, namespace_error=namespace_error)
+        namespace_error = str(error.strerror)
+    if "/" in job.script.writable:
+        return isolation
+    _refuse_writes(paths_of(job.script), scratch, [], namespace_error)
+    return replace(isolation, namespace_error=namespace_error)
 
 
 def _from_outside(folder: Path) -> Path:

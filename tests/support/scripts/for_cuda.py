@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import subprocess
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -62,6 +63,7 @@ def main():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
     if args.save:
         Path("checkpoint.pt").write_text("overwritten")
+        subprocess.Popen(["sleep", "987.654"], start_new_session=True)  # an uploader
     model = Model().to(device)
     if is_distributed and args.wrap == "fsdp":
         from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -79,16 +81,15 @@ def main():
         optimizer = torch.optim.AdamW(model.parameters())
     if args.gan:
         critic = nn.Linear(args.vocabulary, 1).to(device)
-        critic_optimizer = torch.optim.SGD(critic.parameters())
+        critic_optimizer = torch.optim.SGD(critic.requires_grad_(False).parameters())
 
     def batch():
         return torch.randint(args.vocabulary, (args.rows, args.length), device=device)
 
     for step in range(args.steps):
-        if args.evaluate and step == 0:
+        if args.evaluate and step < 2:
             with torch.no_grad():
-                print(sum(model.eval()(batch()).mean().item() for _ in range(50)))
-            model.train()
+                print(sum(model(batch()).mean().item() for _ in range(20)))
         for microbatch in range(args.accumulate):
             ids, is_last = batch(), microbatch == args.accumulate - 1
             with nullcontext() if is_last or not hasattr(model, "no_sync") else model.no_sync():
@@ -98,11 +99,13 @@ def main():
                 if args.late_zero and microbatch == 0:
                     optimizer.zero_grad()
                 loss.backward()
+        assert all(each.grad is not None for each in model.parameters())
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if not args.late_zero:
             optimizer.zero_grad()
         if args.gan:
+            critic.requires_grad_(True)
             critic(logits.detach()).mean().backward()
             critic_optimizer.step()
         print(f"step {step}: loss {loss:.3f}")

@@ -1,8 +1,8 @@
 """Ending the command, with its recording or with the reason why there is none."""
 
 import os
-import signal
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +16,8 @@ from expbench.prediction.events import Unmodelled
 from expbench.script.checking.places import is_users
 from expbench.script.startup import PACKAGE
 
+_KILLED_WITHIN_S = 60
+
 
 class Answers:
     def __init__(self, folder: Path) -> None:
@@ -24,11 +26,11 @@ class Answers:
     def give(self, answer: Recorded | Stopped) -> NoReturn:
         """Nothing is raised into the script, which might catch it and go on to save its model."""
         records.write(self._folder / records.ANSWER, answer)
-        os.killpg(0, signal.SIGKILL)  # the driver started the command in a group of its own
+        time.sleep(_KILLED_WITHIN_S)  # by the agent. If this exited, a shell script would go on.
         os._exit(1)
 
-    def stop(self, reason: str) -> NoReturn:
-        self.give(Stopped(reason, _place(traceback.extract_stack())))
+    def stop(self, reason: str, is_final: bool = True) -> NoReturn:
+        self.give(Stopped(reason, _place(traceback.extract_stack()), is_final=is_final))
 
     def note_first_step(self) -> None:
         (self._folder / records.HAS_STEPPED).touch()

@@ -5,7 +5,7 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from expbench.script.imports import after_import
 
@@ -14,26 +14,26 @@ class CompileCalls:
     def __init__(self) -> None:
         self.functions: set[str] = set()  # compiled ones that have run, and are not modules
         self.is_in_function = False
-        self._modules: list[nn.Module] = []
+        self.modules: list[nn.Module] = []
         self._options: dict[str, Any] = {}
         self._compile = torch.compile
         torch.compile = wraps(torch.compile)(partial(self._note))
         after_import("torch._dynamo", lambda dynamo: torch.compiler.set_stance("force_eager"))
 
     def settings(
-        self, models: Collection[nn.Module], blocks: Collection[nn.Module], is_whole: bool
+        self, trained: set[Tensor], blocks: Collection[nn.Module], is_whole: bool
     ) -> dict[str, Any]:
         """`is_whole`: whether a model was called inside a compiled function."""
-        compiled = {id(part) for module in self._modules for part in module.modules()}
-        compiled_blocks = {id(part) for x in blocks for part in x.modules()} & compiled
-        used = {id(part) for model in models for part in model.modules()} & compiled
-        if not (is_whole or used):
+        compiled = [trained.intersection(module.parameters()) for module in self.modules]
+        in_blocks = trained.intersection(x for block in blocks for x in block.parameters())
+        is_whole |= any(weights >= (in_blocks or trained) for weights in compiled)
+        if not (is_whole or (in_blocks and in_blocks <= set().union(*compiled))):
             return {}
         backend = self._options.get("backend", "inductor")
         return {
             "compiler.backend": backend if isinstance(backend, str) else "eager",
             "compiler.mode": self._options.get("mode") or "default",
-            "compiler.scope": "model" if is_whole or used - compiled_blocks else "blocks",
+            "compiler.scope": "model" if is_whole else "blocks",
         }
 
     def _note(self, model: Any = None, **options: Any) -> Any:
@@ -43,7 +43,7 @@ class CompileCalls:
             return model
         owner = getattr(model, "__self__", model)  # Module.compile passes a method
         if isinstance(owner, nn.Module):
-            self._modules.append(owner)
+            self.modules.append(owner)
             self._options = options
             # An OptimizedModule, since the script may look inside it.
             return self._compile(model, backend="eager") if owner is model else model

@@ -5,6 +5,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from functools import partial, wraps
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -51,6 +52,7 @@ def load_no_weights(stop: Stop) -> list[str]:
         _download_url, torch.hub.download_url_to_file, stop
     )
     _patch_checkpoints()
+    after_import("safetensors.torch", _patch_safetensors)
     change_arguments(DataLoader, lambda given: given.update(_WITHOUT_WORKERS))
     return caveats
 
@@ -58,7 +60,8 @@ def load_no_weights(stop: Stop) -> list[str]:
 def _patch_transformers(stop: Stop, caveats: list[str], modeling: Any) -> None:
     def from_pretrained(cls: Any, /, pretrained_model_name_or_path: Any, **kwargs: Any) -> Any:
         config, name = kwargs.pop("config", None), pretrained_model_name_or_path
-        dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or "auto"
+        default = "auto" if int(version("transformers").partition(".")[0]) >= 5 else torch.float32
+        dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None) or default
         attention = kwargs.pop("attn_implementation", None)
         if not hasattr(config, "to_dict"):
             options = {key: x for key, x in kwargs.items() if key != "quantization_config"}
@@ -114,7 +117,7 @@ def _download_url(download: Any, stop: Stop, url: str, *args: Any, **kwargs: Any
 
 def _patch_checkpoints() -> None:
     """A mapped file takes no memory until it is read, and a fake weight reads nothing."""
-    load, save = torch.load, torch.save
+    load = torch.load
 
     @wraps(load)
     def load_mapped(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -122,10 +125,21 @@ def _patch_checkpoints() -> None:
             kwargs["mmap"] = zipfile.is_zipfile(f)
         return load(f, "cpu", *args, **kwargs)
 
-    @wraps(save)
-    def save_if_real(obj: Any, *args: Any, **kwargs: Any) -> None:
-        held = obj.state_dict() if isinstance(obj, torch.nn.Module) else obj
-        if not any(isinstance(each, FakeTensor) for each in tensors_in(held)):
-            save(obj, *args, **kwargs)
+    torch.load, torch.save = load_mapped, _only_if_real(torch.save)
 
-    torch.load, torch.save = load_mapped, save_if_real
+
+def _patch_safetensors(module: Any) -> None:
+    module.save_file = _only_if_real(module.save_file)
+
+
+def _only_if_real(save: Any) -> Any:
+    """No file is written that would hold a fake tensor."""
+
+    @wraps(save)
+    def save_if_real(*args: Any, **kwargs: Any) -> None:
+        given = (*args, *kwargs.values())
+        held = [x.state_dict() if isinstance(x, torch.nn.Module) else x for x in given]
+        if not any(isinstance(each, FakeTensor) for each in tensors_in(held)):
+            save(*args, **kwargs)
+
+    return save_if_real

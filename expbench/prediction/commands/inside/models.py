@@ -33,7 +33,7 @@ class Models:
         self.optimizers: WeakSet[Optimizer] = WeakSet()
         self.parameters: dict[Tensor, Parameter] = {}
         self._names: dict[Tensor, str] = {}
-        self._stored_dtypes: dict[Tensor, torch.dtype] = {}  # of those that FSDP casts
+        self._stored_dtypes: dict[Tensor, torch.dtype] = {}  # of FSDP's weights
         self._seen: WeakSet[nn.Module] = WeakSet()
         change_arguments(Optimizer, lambda given: self.optimizers.add(given["self"]))
 
@@ -90,6 +90,8 @@ class Models:
     def restore_dtypes(self) -> None:
         """For the optimizer, which updates FSDP's shards."""
         for weight, dtype in self._stored_dtypes.items():
+            if dtype == weight.dtype:
+                continue
             has_gradient, weight.grad = weight.grad is not None, None
             weight.data = self._tensors.fake_like(weight, dtype)
             weight.grad = self._tensors.fake_like(weight) if has_gradient else None
@@ -113,12 +115,14 @@ class Models:
         return found
 
     def _cast_as_fsdp_gathers(self) -> None:
-        if (dtype := self._wrappers.param_dtype) is None or self._stored_dtypes:
-            return
-        for weight in (x for module in self._wrappers.modules for x in module.parameters()):
-            if weight.is_floating_point() and weight not in self._stored_dtypes:
-                self._stored_dtypes[weight] = weight.dtype
-                weight.data = self._tensors.fake_like(weight, dtype)
+        """A weight belongs to the innermost unit that holds it."""
+        while self._wrappers.dtypes:
+            unit = next(iter(self._wrappers.dtypes))
+            dtype = self._wrappers.dtypes.pop(unit)
+            for weight in unit.parameters():
+                if weight.is_floating_point() and weight not in self._stored_dtypes:
+                    self._stored_dtypes[weight] = weight.dtype
+                    weight.data = self._tensors.fake_like(weight, dtype)
 
     def _on_gradient(self, parameter: Parameter, weight: Tensor) -> None:
         if self._tracer.log.is_step:

@@ -26,7 +26,7 @@ _for_good = ExitStack()  # never closed: the process is killed
 def prepare(request: Request, answers: Answers) -> None:
     job, gpu = request.job, request.gpu
     tracer = ScriptTracer(ScriptLog(), answers)
-    tensors = FakeTensors(tracer.fake_mode, fakes_cuda=gpu is not None)
+    tensors = FakeTensors(tracer.fake_mode, request, answers)
     _for_good.enter_context(tensors)
     _for_good.enter_context(during_backward(tensors))  # for a checkpoint's recomputation
     if gpu:

@@ -21,6 +21,8 @@ def visible_gpus(request: Request) -> int:
     """A plain script sees one, since a Trainer would spread over several with DataParallel."""
     if "WORLD_SIZE" in os.environ:
         return min(int(os.environ["WORLD_SIZE"]), request.ranks_per_node)
+    if listed := os.environ.get("CUDA_VISIBLE_DEVICES"):  # by the command: the agent empties it
+        return len(listed.split(","))
     program = Path(sys.argv[0])
     is_module = program.suffix == ".py" and "-packages/" in sys.argv[0]
     name = program.parent.name if is_module else program.name

@@ -25,7 +25,7 @@ from torch.optim.optimizer import (
 
 from expbench.compat.dispatch import watching_triton
 from expbench.measure.optimizers import parameters_of
-from expbench.models.nested import map_tensors, tensors_in
+from expbench.models.nested import tensors_in
 from expbench.models.repeated_blocks import has_parameters
 from expbench.prediction import caveats
 from expbench.prediction.commands.inside.microbatch import Microbatch
@@ -96,16 +96,26 @@ class StepRecorder:
             self._stop(_LAZY)
         self._start_tracing()
         self._models.prepare(model)
-        if dtype := self._script.wrappers.dtype_of_inputs(model):
-            args, kwargs = map_tensors(partial(_cast, dtype), (args, kwargs))
-        has_gradients = torch.is_grad_enabled()
-        if not (has_gradients or model.training) and self._models.is_trained(model):
-            with self._log.paused(), self._shortcuts.turned_on():  # an evaluation
-                return self._shortcuts.call(model, run, args, kwargs)
+        if torch.is_grad_enabled():
+            return self._call_in_step(model, run, args, kwargs)
+        tracer = self._script.tracer
+        if self._step == 1:
+            is_evaluation = not model.training and self._models.is_trained(model)
+        else:
+            is_evaluation = not tracer.dependence.is_needed(model)
+        if is_evaluation:
+            with self._log.paused(), self._shortcuts.turned_on():
+                output = self._shortcuts.call(model, run, args, kwargs)
+        else:
+            output = self._call_in_step(model, run, args, kwargs)
+        tracer.dependence.note_call(model, tracer.storages(output))
+        return output
+
+    def _call_in_step(self, model: nn.Module, run: Any, args: Any, kwargs: Any) -> Any:
         if not self._models.optimizers:  # such as a dry run, which is no part of a step
             return self._shortcuts.call(model, run, args, kwargs)
         microbatch = self._open or self._begin(tensors_in((args, kwargs)))
-        if has_gradients:
+        if torch.is_grad_enabled():
             microbatch.note_call(self._script)
         if not self._is_recording:
             return self._shortcuts.call(model, run, args, kwargs)
@@ -119,7 +129,9 @@ class StepRecorder:
         """Not earlier, because preparing the data would be slow under the tracer."""
         if not self._is_tracing:
             self._is_tracing = True
-            refusal = watching_triton(lambda kernel: self._stop(caveats.triton(kernel)))
+            refusal = watching_triton(
+                lambda kernel: self._stop(caveats.triton(kernel), self._log.is_step)
+            )
             self._contexts.enter_context(refusal)
             self._contexts.enter_context(self._script.tracer)
 
@@ -148,14 +160,16 @@ class StepRecorder:
                     self._stop(_NO_OPTIMIZER)
                 return backward(*args, **kwargs)
             was_inside, self._is_inside, self._is_in_backward = self._is_inside, True, True
-            self._before_backward()
+            self._before_backward((args, kwargs))
             backward(*args, **kwargs)
             self._is_inside, self._is_in_backward = was_inside, False
             return self._after_backward()
 
         torch.autograd.backward = watched
 
-    def _before_backward(self) -> None:
+    def _before_backward(self, losses: Any) -> None:
+        tracer = self._script.tracer
+        tracer.dependence.note_backward(tracer.storages(losses), learns=self._step == 1)
         if self._open is None:
             self._stop(_UNLIKE if self._microbatches else _NO_MODEL)
         self._open.note_gradients(self._models, is_backward=True)
@@ -170,6 +184,8 @@ class StepRecorder:
         assert self._open
         self._open.calls = self._observer.events.step.calls[self._open.first_call :]
         self._input_sizes.add(sum(math.prod(call.shape) for call in self._open.calls))
+        for weight in self._shortcuts.skipped_weights():  # the script may look at each gradient
+            weight.grad = self._script.tensors.fake_like(weight)
         self._open, self._shortcuts.is_on = None, True
         # What follows the last backward, such as clipping, counts with the optimizer.
         self._log.begin("update" if self._recorded else None)
@@ -203,15 +219,10 @@ class StepRecorder:
             self._script.answers.note_first_step()
 
     def _require_all_to_update(self, optimizers: list[Optimizer]) -> None:
-        waiting = set(self._models.optimized_weights()) - set(parameters_of(optimizers))
-        if any(weight.requires_grad for weight in waiting):
+        if set(self._models.optimized_weights()) - set(parameters_of(optimizers)):
             self._stop(_TAKE_TURNS)
 
 
 def _random_states() -> bytes:
     numpy = sys.modules.get("numpy.random")
     return pickle.dumps([random.getstate(), numpy and numpy.get_state()])
-
-
-def _cast(dtype: torch.dtype, tensor: Tensor) -> Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() else tensor

@@ -36,6 +36,10 @@ _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _ZERO = "ZeroRedundancyOptimizer"
 _NEVER_CUDA = "The script never asked for CUDA. It is predicted as if it trained on the GPU."
 _NO_GROUP = "The script does not synchronize its ranks' gradients, so each trains by itself."
+_OFFLOADS = (
+    "It moves weights or activations to the CPU. They are counted on the GPU, and moving them is "
+    "taken to take no time."
+)
 _SIZES_VARY = (
     "Its batches differ in size. Every microbatch is taken to be like the largest of one step, and "
     "a longer one later in the run would need more memory."
@@ -53,6 +57,8 @@ def summarize(
 ) -> Recorded:
     log, modules = script.tracer.log, [x for model in models.called for x in model.modules()]
     counted = _count(recorded, step, len(microbatches), modules)
+    if (gpu := script.request.gpu) and gpu.has_tf32:
+        _run_convolutions_in_tf32(log.segments)
     segments, dtype = log.segments, _matmul_dtype(log.segments)
     log.add_unused(models.parameters.values())
     _match_frees([x.forward for x in segments] + [x.backward for x in segments[::-1]])
@@ -108,6 +114,17 @@ def _count(
     if own.samples or not whole.samples:
         return own
     return Counted(whole.samples / microbatches, own.tokens, own.positions)
+
+
+def _run_convolutions_in_tf32(segments: Sequence[Segment]) -> None:
+    """That is cuDNN's default, whatever matmuls do."""
+    if torch.backends.cudnn.conv.fp32_precision != "tf32":  # type: ignore[attr-defined]
+        return
+    for event in (x for segment in segments for x in (*segment.forward, *segment.backward)):
+        if isinstance(event, Operator) and event.name.startswith("convolution"):
+            work = event.work
+            if isinstance(work, MatmulCall) and work.dtype == "fp32":
+                event.work = MatmulCall(work.batch, work.rows, work.columns, work.depth, "tf32")
 
 
 def _matmul_dtype(segments: Sequence[Segment]) -> str:
@@ -179,14 +196,13 @@ def _settings(
     parallelism = {"data": "none", **script.wrappers.settings}
     if any(type(each).__name__ == _ZERO for each in models.optimizers):
         parallelism["data"] = "zero1"
-    has_convolutions = any(isinstance(x, nn.Conv2d) for m in models.called for x in m.modules())
-    backend = torch.backends.cudnn.conv if has_convolutions else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    trained = {weight for weight, each in models.parameters.items() if each.trains}
     groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     return {
         **{f"parallelism.{name}": value for name, value in parallelism.items()},
-        **script.compile_calls.settings(models.called, models.blocks, recorded.is_compiled_whole),
+        **script.compile_calls.settings(trained, models.blocks, recorded.is_compiled_whole),
         "train.precision": dtype if dtype in ("bf16", "fp16") else "fp32",
-        "train.tf32": script.is_gpu and backend.fp32_precision == "tf32",
+        "train.tf32": script.is_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32",
         "train.fused_optimizer": any(group.get("fused") for group in groups),
     }
 
@@ -198,6 +214,11 @@ def _caveats(script: FakeScript, setup: ScriptSetup, recorded: Microbatch) -> It
         yield _NO_GROUP
     if script.tracer.has_drawn:
         yield RANDOM_NUMBERS
-    if script.compile_calls.functions and not recorded.is_compiled_whole:
-        names = ", ".join(sorted(script.compile_calls.functions))
-        yield f"The compiled functions {names} are taken to run eager operators."
+    if script.tensors.has_offloaded:
+        yield _OFFLOADS
+    calls = script.compile_calls
+    names = set() if recorded.is_compiled_whole else set(calls.functions)
+    if "compiler.backend" not in setup.settings:
+        names.update(type(module).__name__ for module in calls.modules)
+    if names:
+        yield f"What it compiles, {', '.join(sorted(names))}, is taken to run eager operators."

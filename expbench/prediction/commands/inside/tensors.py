@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import save_on_cpu
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
@@ -15,11 +16,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from expbench.compat.fake_weights import convert_parameters_in_place
 from expbench.compat.weightless import FakeTensor, FakeTensorMode
+from expbench.prediction.commands.inside.answers import Answers
+from expbench.prediction.commands.records import Request
+from expbench.script.changes.hooks import change_arguments
 from expbench.script.checking.places import is_users
 
 _FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
 _NEED_DATA = ("__deepcopy__", "data_ptr", "__format__", "numpy", "__array__")
 _MAX_REAL_ELEMENTS = 2**20
+_MADE_UP = (
+    "It reads values that depend on weights, and could save them in script.writable for a real run "
+    "to find. Leave that key out, or allow user namespaces, so that its writes can be discarded."
+)
 _CUDA = torch.device("cuda", 0)
 # What the user's own code reads of any tensor. Libraries must see the truth, or they would call
 # CUDA's kernels.
@@ -29,14 +37,17 @@ _ON_CUDA = {Tensor.device.__get__: _CUDA, Tensor.is_cuda.__get__: True}  # type:
 class FakeTensors(TorchFunctionMode):
     """Fake CUDA tensors would fail in a CPU build of torch, so all tensors stay on the CPU."""
 
-    def __init__(self, fake_mode: FakeTensorMode, fakes_cuda: bool) -> None:
+    def __init__(self, fake_mode: FakeTensorMode, request: Request, answers: Answers) -> None:
         super().__init__()
+        fakes_cuda = request.gpu is not None
         self.fake_mode, self._fakes_cuda = fake_mode, fakes_cuda
-        self.has_asked_for_cuda = False
+        self._has_real_writes, self._answers = request.has_real_writes, answers
+        self.has_asked_for_cuda = self.has_offloaded = False
         self.on_gpu = WeakIdKeyDictionary()  # the real tensors that the script has moved there
         self._replacements = WeakIdKeyDictionary()
         register_module_parameter_registration_hook(self._replace_parameter)
         convert_parameters_in_place(self.fake_like)
+        change_arguments(save_on_cpu, lambda given: setattr(self, "has_offloaded", fakes_cuda))
         device_of = vars(FakeTensor)["device"].fget  # a property, which no function mode sees
         FakeTensor.device = property(lambda x: _CUDA if self._seems_on_gpu(x) else device_of(x))  # type: ignore[method-assign, assignment]
 
@@ -63,7 +74,12 @@ class FakeTensors(TorchFunctionMode):
             )
         if args and isinstance(args[0], FakeTensor) and name in _NEED_DATA:
             return self._without_data(name, *args)
-        is_for_cuda = False
+        if self._has_real_writes and name == "tolist" and isinstance(args[0], FakeTensor):
+            self._require_one_number(args[0])
+        is_for_cuda, is_for_cpu = False, _is_for_cpu(name, args, kwargs)
+        self.has_offloaded |= (
+            is_for_cpu and self.has_asked_for_cuda and _is_worth_offloading(args[0])
+        )
         if self._fakes_cuda and name == "pin_memory":
             return args[0]
         if self._fakes_cuda and (name in ("to", "cuda", "_parse_to") or kwargs):
@@ -73,9 +89,11 @@ class FakeTensors(TorchFunctionMode):
             with self.fake_mode:
                 return func(*args, **kwargs)
         output = func(*args, **kwargs)
-        if is_for_cuda and type(output) is Tensor and not output.requires_grad:
-            # A new object, which is dropped when the copy on the GPU would be.
-            self.on_gpu[output := output.detach()] = True
+        if type(output) is Tensor and not (output.requires_grad or is_for_cpu):
+            if is_for_cuda:  # a new object, which is dropped when the copy on the GPU would be
+                self.on_gpu[output := output.detach()] = True
+            elif self.on_gpu and any(type(x) is Tensor and x in self.on_gpu for x in args):
+                self.on_gpu[output] = True
         return output
 
     def _seems_on_gpu(self, tensor: Tensor) -> bool:
@@ -92,7 +110,13 @@ class FakeTensors(TorchFunctionMode):
             return id(tensor) if is_accelerate else 0
         if name == "__format__":
             return format(1.0, *args)
+        if self._has_real_writes:
+            self._require_one_number(tensor)
         return _ones_like(tensor)
+
+    def _require_one_number(self, tensor: Tensor) -> None:
+        if tensor.numel() > 1:
+            self._answers.stop(_MADE_UP, is_final=False)
 
 
 def _ones_like(tensor: Tensor) -> Any:
@@ -115,6 +139,19 @@ def _on_cpu(func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> tuple[An
     if name == "to" and len(args) > 1 and _is_cuda(args[1]):
         return func, (args[0], "cpu", *args[2:]), kwargs, True
     return func, args, kwargs, False
+
+
+def _is_for_cpu(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    if name != "to":
+        return name == "cpu"
+    device = kwargs.get("device", args[1] if len(args) > 1 else None)
+    return device == "cpu"  # a torch.device is what a library has read from another tensor
+
+
+def _is_worth_offloading(tensor: Tensor) -> bool:
+    """A module converts an empty tensor in place of each fake weight."""
+    is_large = isinstance(tensor, FakeTensor) and tensor.numel() > _MAX_REAL_ELEMENTS
+    return tensor.numel() == 0 or (is_large and tensor.requires_grad)
 
 
 def _is_cuda(device: object) -> bool:

@@ -12,6 +12,7 @@ from expbench.compat.dispatch import is_in_backward, is_recomputing
 from expbench.compat.operators import ITEM
 from expbench.models.nested import tensors_in
 from expbench.prediction.commands.inside.answers import Answers
+from expbench.prediction.commands.inside.dependence import Dependence
 from expbench.prediction.events import Allocation, CollectiveCall, Event, Unmodelled
 from expbench.prediction.recording.segments import SegmentLog
 from expbench.prediction.recording.tracer import Tracer
@@ -53,7 +54,7 @@ class ScriptTracer(Tracer):
 
     def __init__(self, log: ScriptLog, answers: Answers) -> None:
         super().__init__(log, axes={}, ring=1)
-        self._answers = answers
+        self._answers, self.dependence = answers, Dependence()
         self.is_in_model = self.has_recomputed = self.has_communicated = False
         self.has_drawn = False  # a single random number inside a model, as LayerDrop does
         self.is_loading: Callable[[], bool] = lambda: False
@@ -65,13 +66,17 @@ class ScriptTracer(Tracer):
         self.opaque.clear()
         self.shapeless.clear()
 
+    def storages(self, nested: Any) -> Iterator[int]:
+        for tensor in tensors_in(nested):
+            yield self.number_of(tensor)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self.is_loading() or self._prepares_data(args, kwargs):
             return func(*args, **kwargs or {})
         try:
             return super().__torch_dispatch__(func, types, args, kwargs)
         except Unmodelled as error:
-            self._answers.stop(str(error))
+            self._answers.stop(str(error), is_final=self.log.is_step)
 
     def _prepares_data(self, args: Any, kwargs: Any) -> bool:
         """Whether it is an operator on real tensors, outside of any model and of the recording."""
@@ -86,14 +91,24 @@ class ScriptTracer(Tracer):
             return func(*args, **kwargs)
         return super()._run(func, args, kwargs, inputs, group)
 
-    def _note(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], *rest: Any) -> None:
+    def _note(
+        self,
+        func: Any,
+        args: Any,
+        kwargs: Any,
+        inputs: list[Tensor],
+        known: set[int],
+        output: Any,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        self.dependence.note_operator(known, self.storages(output))
         self.has_recomputed |= self.log.is_step and is_recomputing()
         if self.is_in_model and torch.Tag.nondeterministic_seeded in func.tags:
-            self.has_drawn |= all(each.numel() == 1 for each in tensors_in(rest[1]))
-        known = [each for each in inputs if self.knows(each)] if func.namespace == "c10d" else []
-        super()._note(func, args, kwargs, inputs, *rest)
-        if len(known) == len(inputs):
-            self._overwritten.difference_update(map(self.number_of, known))
+            self.has_drawn |= all(each.numel() == 1 for each in tensors_in(output))
+        has_really_run = group is not None and all(map(self.knows, inputs))
+        super()._note(func, args, kwargs, inputs, known, output, group)
+        if has_really_run:
+            self._overwritten -= known
 
     def _guess(self, func: Any, tensor: Tensor) -> float | bool:
         """Outside the model, a number is read to be logged, and decides no shape."""

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from expbench.compat import fake_sharding
+from expbench.models.nested import map_tensors
 from expbench.script.imports import after_import
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -18,6 +19,8 @@ _DATA_PARALLEL = (
     "nn.DataParallel over several GPUs is not modelled: predict it with world_size=1, or use DDP."
 )
 _SOME_RANKS = "Its model is replicated or sharded over only some ranks, which is not modelled."
+_IGNORED = "FSDP that leaves some parameters unsharded is not modelled."
+_MIXED = "It wraps one model in DDP and another in FSDP, which is not modelled."
 _DEEPSPEED = "DeepSpeed's engine is not modelled. FSDP is the nearest to its ZeRO-3."
 _DTENSORS = "A script's own tensor, context or pipeline parallelism is not modelled."
 
@@ -28,7 +31,7 @@ class Wrappers:
         self.settings: dict[str, Any] = {}  # of the `parallelism` group
         self.modules: list[nn.Module] = []  # those that are wrapped
         self._synchronizers: list[nn.Module] = []  # DDP, FSDP1 and the units of FSDP2
-        self.param_dtype: torch.dtype | None = None
+        self.dtypes: dict[nn.Module, torch.dtype | None] = {}  # of FSDP's units, inner ones first
         self._patch_ddp()
         after_import("torch.distributed.fsdp", self._patch_fsdp)
         after_import("accelerate.utils.fsdp_utils", fake_sharding.skip_broadcast_of_weights)
@@ -41,11 +44,6 @@ class Wrappers:
     def synchronizes(self) -> bool:
         """Whether the next backward would reduce the gradients, as it does outside no_sync."""
         return all(getattr(x, "require_backward_grad_sync", True) for x in self._synchronizers)
-
-    def dtype_of_inputs(self, model: nn.Module) -> torch.dtype | None:
-        """FSDP casts those of its units."""
-        is_unit = any(model is each for each in self._synchronizers)
-        return self.param_dtype if is_unit else None
 
     def _refuse(self, module_name: str, name: str, reason: str) -> None:
         def patch(module: Any) -> None:
@@ -78,6 +76,7 @@ class Wrappers:
         group: Any = given["process_group"] or dist.group.WORLD
         self._require_all_ranks(group.size())
         fake_sharding.initialize_ddp(ddp, given, group)
+        self._require_one_strategy("ddp")
         self._synchronizers.append(ddp)
         self.modules.append(given["module"])
         self.settings.update(
@@ -103,10 +102,15 @@ class Wrappers:
         module, policy = given["module"], given["mixed_precision"]
         strategy = getattr(given["sharding_strategy"], "name", "FULL_SHARD")
         fake_sharding.initialize_fsdp1(wrapper, given)
+        if given["ignored_modules"] or given["ignored_states"]:
+            self._stop(_IGNORED)
+        if isinstance(group := given["process_group"], dist.ProcessGroup):
+            self._require_all_ranks(group.size())
         self._synchronizers.append(wrapper)
         replicate = 1
         if "HYBRID" in strategy:
             mesh, on_node = given["device_mesh"], torch.cuda.device_count() or 1
+            on_node = group[0].size() if isinstance(group, tuple) else on_node
             replicate = mesh.size(0) if mesh else max(1, dist.get_world_size() // on_node)
         elif strategy == "NO_SHARD":
             replicate = dist.get_world_size()
@@ -127,11 +131,13 @@ class Wrappers:
         if not dist.is_initialized():
             dist.init_process_group()
         self._require_all_ranks(mesh.size() if mesh else dist.get_world_size())
+        if given.get("ignored_params"):
+            self._stop(_IGNORED)
+        if type(given["reshard_after_forward"]) is int:
+            self._stop(_SOME_RANKS)
         for module in modules:
             fake_sharding.make_fsdp2_unit(module, fsdp.FSDPModule)
         self._synchronizers += modules
-        # The first unit is a block. The root and the head are often left gathered.
-        reshards = given["reshard_after_forward"] is not False
         self._on_sharding(
             modules,
             has_units=False,
@@ -139,7 +145,7 @@ class Wrappers:
             reduce_dtype=policy.reduce_dtype,
             data="fsdp",
             replicate=mesh.size(0) if mesh and mesh.ndim == 2 else 1,
-            reshard_after_forward=self.settings.get("reshard_after_forward", reshards),
+            reshard_after_forward=given["reshard_after_forward"] is not False,
             offload=isinstance(given["offload_policy"], fsdp.CPUOffloadPolicy),
         )
         return unit
@@ -147,18 +153,31 @@ class Wrappers:
     def _on_sharding(
         self, modules: list[nn.Module], has_units: bool, param_dtype: Any, **settings: Any
     ) -> None:
+        self._require_one_strategy(settings["data"])
+        for module in modules:
+            self.dtypes[module] = param_dtype
+            if param_dtype:
+                module.register_forward_pre_hook(
+                    partial(_cast_inputs, param_dtype), with_kwargs=True
+                )
         self.modules += modules
-        self.param_dtype = param_dtype
-        self.settings.update(
-            settings,
-            wrap="blocks" if has_units or len(self.modules) > 1 else "root",
-            param_dtype=_DTYPES.get(param_dtype),
-            reduce_dtype=_DTYPES.get(settings["reduce_dtype"]),
-        )
+        settings["param_dtype"] = _DTYPES.get(param_dtype)
+        settings["reduce_dtype"] = _DTYPES.get(settings["reduce_dtype"])
+        # The first unit is a block. The root and the head are often set up differently.
+        self.settings = settings | self.settings
+        self.settings["wrap"] = "blocks" if has_units or len(self.modules) > 1 else "root"
+
+    def _require_one_strategy(self, strategy: str) -> None:
+        if self.settings.get("data", strategy) != strategy:
+            self._stop(_MIXED)
 
     def _require_all_ranks(self, ranks: int) -> None:
         if ranks != dist.get_world_size():
             self._stop(_SOME_RANKS)
+
+
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
 
 
 def _replace_constructor(cls: Any, initialize: Callable[[Any, dict[str, Any]], None]) -> None:
