@@ -105,7 +105,7 @@ class _Recorder:
         buffer_bytes = sum(each.nbytes for each in model.buffers())
         batch, workload = self._first_microbatch(workload)
         checkpointed = self._checkpointed(blocks)
-        layers = trained_layers(model, blocks)
+        layers = trained_layers(model, blocks, frozen=job.train.loss_chunks > 1)
         repeats = Repeats(model, blocks if skips_repeats else [], checkpointed)
         self.has_skipped = bool(repeats.templates)
 

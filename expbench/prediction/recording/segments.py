@@ -18,12 +18,15 @@ from expbench.models.nested import tensors_in
 from expbench.prediction.events import LOSS, Allocation, Event, Gradient, Parameter, Segment
 
 
-def trained_layers(model: nn.Module, blocks: Sequence[str]) -> list[str]:
-    """As for a pipeline, a layer that does not train belongs to the segment before it."""
+def trained_layers(model: nn.Module, blocks: Sequence[str], frozen: bool = False) -> list[str]:
+    """As for a pipeline, a layer that does not train belongs to the segment before it.
+
+    With `frozen` it has its own, or a frozen head and its chunked loss would count as a block's.
+    """
     return [
         name
         for name, module in leaf_modules(model, blocks)
-        if name in blocks or any(each.requires_grad for each in module.parameters())
+        if name in blocks or any(frozen or each.requires_grad for each in module.parameters())
     ]
 
 

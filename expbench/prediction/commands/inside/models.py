@@ -53,7 +53,9 @@ class Models:
         parent, names = nn.ModuleDict({label: model}), list(repeated_names(model))
         names = [f"{label}.{name}" for name in owning_their_parameters(model, names)]
         new = [
-            x for x in trained_layers(parent, names) if parent.get_submodule(x) not in self._seen
+            x
+            for x in trained_layers(parent, names, frozen=True)
+            if parent.get_submodule(x) not in self._seen
         ]
         self._tracer.log.watch(parent, new, names)
         blocks = [parent.get_submodule(name) for name in names if name in new]
