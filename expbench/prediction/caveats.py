@@ -131,7 +131,7 @@ def of_settings(job: "Job", profile: "Profile") -> Iterator[str]:
     options, backend = job.parallelism, job.compiler.backend
     if not (profile.is_validated or profile.is_calibrated):
         yield (
-            f"No run on hardware={profile.name} was fitted or checked, so its error may be well "
+            f"No run on hardware={profile.name} has checked its profile, so its error may be well "
             "outside the range: calibrate it, or give predict.anchor."
         )
     if job.dims.world_size > profile.gpus_per_node:

@@ -72,6 +72,8 @@ def _bad_value(error: OmegaConfBaseException, subject: str) -> str:
     if isinstance(error, MissingMandatoryValue):
         return f"{error.full_key} has no value: set {error.full_key}=VALUE."
     if isinstance(error, ValidationError):
+        if "is not a subclass of Lora" in reason:  # OmegaConf does not say which key it is
+            return "model.lora holds other keys. Put a `_target_`'s own lora under model.args."
         if "is not a subclass of" in reason or "to Dict[" in reason:
             return f"{subject}: it holds other keys, so write {error.full_key}.KEY=VALUE."
         for fragment, expected in _EXPECTED_VALUES.items():
