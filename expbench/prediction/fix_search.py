@@ -15,6 +15,8 @@ from expbench.config.hardware import Profile
 from expbench.config.schema import Job
 from expbench.prediction.memory_limit import MemoryLimit
 from expbench.prediction.memory_options import (
+    CHECKPOINTING,
+    LOSS,
     MICROBATCHES,
     OFFLOAD,
     RANKS,
@@ -147,7 +149,9 @@ class Search:
 
     def _turned_down(self, trial: Trial, most_bytes: float) -> Trial:
         """Bisects each option's level, starting with the most expensive option."""
-        for name in reversed(self._levels):
+        # A chunked loss is slow to record, so it goes before several levels are tried beside it.
+        first = [LOSS] if CHECKPOINTING in trial.levels else []
+        for name in (*first, *reversed(self._levels)):
             low, level = 0, 0
             while name != RANKS and low < trial.levels.get(name, 0):
                 tried = self._try({**trial.levels, name: level})

@@ -18,8 +18,9 @@ Option = tuple[str, list[Settings]]  # a name, and its levels from the mildest t
 
 # The options that the search treats apart.
 MICROBATCHES, SHARDING, TP, OFFLOAD, RANKS = "microbatches", "sharding", "tp", "offload", "ranks"
+LOSS, CHECKPOINTING = "loss", "checkpointing"
 _RANK_FACTORS = (2, 4, 8, 16, 32, 64)
-LOSS_CHUNKS = 16
+LOSS_CHUNKS = 8
 _MICROBATCH_SIZE = "microbatch_size"  # not a key: their number also depends on a rank's batch
 _DATA_KEY, _TP_KEY = "parallelism.data", "parallelism.tp"
 _THREADS = "cluster.threads_per_rank"
@@ -60,12 +61,12 @@ class ModelOptions:
             yield "sequence", [{"parallelism.sequence_parallel": True}]
         if not self._keeps_microbatch_size:
             yield MICROBATCHES, [{_MICROBATCH_SIZE: x} for x in smaller(job.microbatch_size)]
+        yield SHARDING, self._sharding()
         has_logits = traits.reads_tokens and job.model.has_chunkable_loss is not False
         if has_logits and train.loss_chunks < LOSS_CHUNKS:
-            yield "loss", [{"train.loss_chunks": LOSS_CHUNKS}]
-        yield SHARDING, self._sharding()
+            yield LOSS, [{"train.loss_chunks": LOSS_CHUNKS}]
         if traits.blocks:
-            yield "checkpointing", checkpointing_levels(parallelism.checkpointing)
+            yield CHECKPOINTING, checkpointing_levels(parallelism.checkpointing)
         if job.device != "cpu":
             yield TP, [self._with_tp(n) for n in (2, 4, 8) if n > job.dims.tp]
             yield OFFLOAD, [{_DATA_KEY: "fsdp", "parallelism.offload": True}]

@@ -7,6 +7,8 @@ from expbench.config.keys import updated
 from expbench.prediction.commands.records import Recorded
 from expbench.prediction.events import Operator
 from expbench.prediction.memory_options import (
+    CHECKPOINTING,
+    LOSS,
     LOSS_CHUNKS,
     MICROBATCHES,
     RANKS,
@@ -45,12 +47,12 @@ class ScriptOptions:
         if setup.rows and not setup.has_batch_norm:
             yield MICROBATCHES, [{_PARTS: setup.rows // size} for size in smaller(setup.rows)]
         if setup.vocabulary:
-            yield "loss", [{_CHUNKS: LOSS_CHUNKS}]
+            yield LOSS, [{_CHUNKS: LOSS_CHUNKS}]
         if strategy == "ddp" and job.parallelism.name != "fsdp":
             names = ["fsdp"] if job.parallelism.name == "zero1" else ["zero1", "fsdp"]
             yield SHARDING, [{"parallelism": name} for name in names]
         if not setup.recomputes and job.parallelism.checkpointing != 1:
-            yield "checkpointing", [{"parallelism.checkpointing": 1}]
+            yield CHECKPOINTING, [{"parallelism.checkpointing": 1}]
         if strategy != "none" and not job.script.is_started_once:
             yield RANKS, more_ranks(job)
 

@@ -105,7 +105,7 @@ def test_the_overrides_give_the_job_that_was_predicted_with_the_same_batch(short
         (
             f"{ALONE} train.batch_size=1 train.seq_len=4096 model.args.vocab_size=65536",
             0.4,
-            ["train.loss_chunks=16"],
+            ["train.loss_chunks=8"],
         ),
         (
             f"{ALONE} train.batch_size=1 train.seq_len=4096 train.attention=math",
