@@ -99,7 +99,7 @@ def forecast(jobs: Sequence[Composed]) -> Forecast:
         for prediction, (job, profile, _) in zip(predictions, planned, strict=True)
         if prediction.fits is False
     ]
-    import_module("expbench.prediction.remedies").add_fixes(predictor, too_large)
+    import_module("expbench.prediction.fixes.finding").add_fixes(predictor, too_large)
     return Forecast(predictions, [result for each in anchors.values() for result in each])
 
 

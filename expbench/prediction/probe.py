@@ -10,8 +10,8 @@ from expbench.config.hardware import Profile
 from expbench.config.keys import updated
 from expbench.config.profiles import gpu_like
 from expbench.config.schema import Job
+from expbench.prediction.fixes.finding import add_fixes, find_fixes
 from expbench.prediction.predictor import Predictor
-from expbench.prediction.remedies import add_fixes, find_fixes
 from expbench.prediction.traits import couples_samples, traits_of
 from expbench.results.prediction import Prediction
 from expbench.sweep.fixes import Shortage

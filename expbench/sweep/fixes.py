@@ -1,4 +1,4 @@
-"""Asking a torch subprocess which changes would make a job fit. prediction.remedies answers."""
+"""Asking a torch subprocess which changes would make a job fit. prediction.fixes answers."""
 
 import time
 from collections.abc import Sequence

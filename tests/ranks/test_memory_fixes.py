@@ -24,7 +24,7 @@ while True:
 
 @pytest.fixture(autouse=True)
 def _only_one_fix(monkeypatch):
-    monkeypatch.setattr("expbench.prediction.fix_search._MAX_SEARCHES", 1)
+    monkeypatch.setattr("expbench.prediction.fixes.search._MAX_SEARCHES", 1)
 
 
 @pytest.mark.skipif(platform.system() != "Linux", reason="needs RLIMIT_DATA")

@@ -110,7 +110,8 @@ class Repeats:
 
 
 def _is_known_code(module: nn.Module) -> bool:
-    definitions = type(module), module.forward  # a library may have replaced the method
+    forward = module.forward  # a library may have replaced the method
+    definitions = type(module), forward.func if isinstance(forward, partial) else forward
     return all(str(getattr(x, "__module__", "")).startswith(_KNOWN_CODE) for x in definitions)
 
 

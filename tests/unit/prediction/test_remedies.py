@@ -12,9 +12,9 @@ from expbench.config.errors import Conflict
 from expbench.config.hydra.compose import Composer, own_hydra_state
 from expbench.config.keys import flatten, parse_override
 from expbench.config.validate import hardware_profile
-from expbench.prediction.memory_options import ModelOptions
+from expbench.prediction.fixes.finding import find_fixes
+from expbench.prediction.fixes.options import ModelOptions
 from expbench.prediction.predictor import Predictor
-from expbench.prediction.remedies import find_fixes
 from expbench.prediction.resolve import resolve_for
 from expbench.report.fixes import fix_lines
 from expbench.results.prediction import Prediction, Traits
@@ -49,8 +49,8 @@ def shortage_of():
 
 @pytest.fixture(autouse=True)
 def _only_one_fix(monkeypatch):
-    monkeypatch.setattr("expbench.prediction.remedies._KEPT_SHARE", 1)
-    monkeypatch.setattr("expbench.prediction.fix_search._MAX_SEARCHES", 1)
+    monkeypatch.setattr("expbench.prediction.fixes.finding._KEPT_SHARE", 1)
+    monkeypatch.setattr("expbench.prediction.fixes.search._MAX_SEARCHES", 1)
 
 
 def predict(shortage):
@@ -158,7 +158,7 @@ def test_memory_that_a_real_run_needed_beyond_the_prediction_is_added(shortage_o
 
 
 def test_more_ranks_are_ranked_by_gpu_hours_and_not_by_step_time(shortage_of, monkeypatch):
-    monkeypatch.setattr("expbench.prediction.remedies._KEPT_SHARE", 0)
+    monkeypatch.setattr("expbench.prediction.fixes.finding._KEPT_SHARE", 0)
     shortage = with_share(shortage_of(ALONE, "train.batch_size=512"), 0.7)
     same, more = find_fixes(PREDICTOR, shortage, 600)[0]
     assert (same.rank_ratio, more.rank_ratio) == (1, 2) and more.time_ratio < same.time_ratio
@@ -199,7 +199,7 @@ def test_if_nothing_fits_it_gives_the_nearest_and_a_larger_batch_that_would(shor
 
 
 def test_predict_ends_with_the_fixes_of_a_few_jobs_within_100_columns(capfd, monkeypatch):
-    monkeypatch.setattr("expbench.prediction.remedies.MAX_JOBS", 1)
+    monkeypatch.setattr("expbench.prediction.fixes.finding.MAX_JOBS", 1)
     monkeypatch.setattr("expbench.prediction.predictor.Predictor", lambda _: PREDICTOR)
     monkeypatch.setattr("expbench.cli.interrupt_on_signals", lambda: None)
     sweep = "predict.tokens=1e12 predict.price_per_gpu_hour=2 world_size=1,2"

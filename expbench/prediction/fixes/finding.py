@@ -1,25 +1,25 @@
-"""The cheapest changes that would make a job fit in memory, and what to know about them."""
+"""Running the search for each job that does not fit, and the notes that go with its answer."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from expbench.prediction.fix_search import (
+from expbench.prediction.fixes.limit import MemoryLimit
+from expbench.prediction.fixes.options import (
+    MICROBATCHES,
+    OFFLOAD,
+    ModelOptions,
+)
+from expbench.prediction.fixes.script_options import ScriptOptions
+from expbench.prediction.fixes.search import (
     Options,
     Search,
     Trial,
     needs_other_machines,
     predict_least,
 )
-from expbench.prediction.memory_limit import MemoryLimit
-from expbench.prediction.memory_options import (
-    MICROBATCHES,
-    OFFLOAD,
-    ModelOptions,
-)
 from expbench.prediction.predictor import Predictor
-from expbench.prediction.script_memory_options import ScriptOptions
 from expbench.prediction.traits import couples_samples, traits_of
 from expbench.results.prediction import Prediction, Traits
 from expbench.sweep.fixes import MAX_JOBS, NOT_SEARCHED, Fixes, Shortage

@@ -6,7 +6,7 @@ from expbench.config.errors import Conflict
 from expbench.config.keys import updated
 from expbench.prediction.commands.records import Recorded
 from expbench.prediction.events import Operator
-from expbench.prediction.memory_options import (
+from expbench.prediction.fixes.options import (
     CHECKPOINTING,
     LOSS,
     LOSS_CHUNKS,

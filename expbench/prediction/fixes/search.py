@@ -13,8 +13,8 @@ from typing import NamedTuple
 from expbench.config.errors import ConfigError
 from expbench.config.hardware import Profile
 from expbench.config.schema import Job
-from expbench.prediction.memory_limit import MemoryLimit
-from expbench.prediction.memory_options import (
+from expbench.prediction.fixes.limit import MemoryLimit
+from expbench.prediction.fixes.options import (
     CHECKPOINTING,
     LOSS,
     MICROBATCHES,
@@ -25,8 +25,8 @@ from expbench.prediction.memory_options import (
     Changed,
     ModelOptions,
 )
+from expbench.prediction.fixes.script_options import ScriptOptions
 from expbench.prediction.predictor import Predictor
-from expbench.prediction.script_memory_options import ScriptOptions
 from expbench.results.prediction import Prediction, Remedy
 from expbench.sweep.fixes import Shortage
 
