@@ -12,12 +12,11 @@ from expbench.launch.task import task_of
 from expbench.results.directory import last_lines
 from expbench.results.schema import Error, Status
 from expbench.results.units import size
-from expbench.system.errors import is_out_of_memory
+from expbench.system.errors import is_broken_connection, is_out_of_memory
 from expbench.system.memory import UNSEEN_AFTER_A_KILL, memory_limits
 
 _MAX_MESSAGE = 2000
 _TIMED_OUT = ("timed out waiting", "collective operation timeout", "application timeout")
-_BROKEN_CONNECTION = ("by peer", "broken pipe", "remote process exited", "failed to recv")
 
 
 def describe_exception(error: Raised, rank: int, job: Job) -> Failure:
@@ -34,7 +33,7 @@ def describe_exception(error: Raised, rank: int, job: Job) -> Failure:
     if error.is_disk_full:
         message += "\n  The disk is full: free some space, then run `expbench resume`."
     message += _fix(status, job) + error.notes
-    is_secondary = _is_broken_connection(text)
+    is_secondary = is_broken_connection(text)
     return Failure(status, Error(rank, mask(message)), error.at, is_secondary, "gloo" in text)
 
 
@@ -53,7 +52,7 @@ def describe_exit(log: Path, rank: int, exit_code: int, was_oom_kill: bool, job:
     has_aborted = exit_code == -signal.SIGABRT
     lines = last_lines(log) if has_aborted else []
     error_lines = [
-        line for line in lines if _status(line) != "failed" or _is_broken_connection(line)
+        line for line in lines if _status(line) != "failed" or is_broken_connection(line)
     ]
     error_lines += [line.strip() for line in lines if line.startswith("  what():")][-1:]
     reason = error_lines[0][:_MAX_MESSAGE] if error_lines else ""
@@ -61,7 +60,7 @@ def describe_exit(log: Path, rank: int, exit_code: int, was_oom_kill: bool, job:
     if reason:
         message += f"\n  {reason}{_fix(status, job)}"
     message += task_of(job).quoted_output(log)
-    return Failure(status, Error(rank, message), 0.0, _is_broken_connection(reason), has_aborted)
+    return Failure(status, Error(rank, message), 0.0, is_broken_connection(reason), has_aborted)
 
 
 def _describe_kill() -> str:
@@ -80,10 +79,6 @@ def _fix(status: Status, job: Job) -> str:
     if status == "oom" and (fix := task_of(job).out_of_memory_fix(job)):
         return f"\n  {fix}"
     return ""
-
-
-def _is_broken_connection(text: str) -> bool:
-    return any(phrase in text.lower() for phrase in _BROKEN_CONNECTION)
 
 
 def _status(text: str) -> Status:

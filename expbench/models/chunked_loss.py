@@ -108,6 +108,8 @@ def _transformers_forward(
     num_items_in_batch: Tensor | int | None = None,
     **inputs: Any,
 ) -> dict[str, Tensor]:
+    if inputs.get("output_router_logits"):
+        raise WorkloadError("train.loss_chunks would leave out the loss of output_router_logits.")
     if shift_labels is None:
         if labels is None:
             raise WorkloadError("train.loss_chunks needs `labels` among the model's named inputs.")

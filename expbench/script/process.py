@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from multiprocessing import Pipe
 from pathlib import Path
 from types import TracebackType
@@ -26,7 +26,13 @@ from expbench.launch.flight_recorder import serve_collectives
 from expbench.launch.heartbeat import STACK_SIGNAL
 from expbench.launch.peers import Peers
 from expbench.launch.raised import raised
-from expbench.measure.out_of_memory import MemoryExplainer, before_exit_in_a_handler
+from expbench.measure.out_of_memory import (
+    LIGHTNING_STRATEGIES,
+    MemoryExplainer,
+    before_exit_in_a_handler,
+    before_lightnings_teardown,
+)
+from expbench.script.imports import after_import
 from expbench.script.isolation.sharing import NodeExchange, exchange_at_barriers
 from expbench.script.link import AgentLink, Identity, Setup, Shared
 from expbench.script.observer import Observer
@@ -66,6 +72,8 @@ class ObservedProcess:
         self._explainer = MemoryExplainer()
         self._observer.events.before_first_forward = self._explainer.lines.start
         before_exit_in_a_handler(self._explain)
+        for name in LIGHTNING_STRATEGIES:
+            after_import(name, partial(before_lightnings_teardown, self._explain))
         if job.profiler.memory and job.device == "cuda":  # a failure then has a timeline too
             record_cuda_history_from_the_start()
         if len(setup.first_ranks) > 1:

@@ -12,6 +12,7 @@ UNSEEN_AFTER_A_KILL = (
     "A killed process cannot list its tensors. Under `ulimit -d`, set below each rank's share of "
     "that limit, the allocation fails instead, and is explained."
 )
+_MAPPED_FILE = re.compile(rb"(\w+)-(\w+) (?:r-..|...s)(?: +\S+){3} +/(?!dev/|memfd:|SYSV)")
 _USAGE_OF_LIMIT = {resource.RLIMIT_AS: "VmSize", resource.RLIMIT_DATA: "VmData"}
 
 
@@ -40,6 +41,16 @@ def free_host_bytes() -> int | None:
                 left.append(limit - own[usage])
         return max(0, min(left))
     return None
+
+
+def mapped_files() -> list[tuple[int, int]]:
+    """Where files are mapped shared or read-only, in order. Shared memory does not count."""
+    found = []
+    with suppress(OSError), Path("/proc/self/maps").open("rb") as maps:
+        for line in maps:
+            if entry := _MAPPED_FILE.match(line):
+                found.append((int(entry[1], 16), int(entry[2], 16)))
+    return found
 
 
 class _HeapStatistics(ctypes.Structure):

@@ -36,7 +36,7 @@ class Lora:
     """Freeze a transformers model, and train [LoRA adapters](models.md#lora) of this rank."""
     targets: Lines = field(default_factory=list)
     """The layers that get an adapter, as in `[q_proj,v_proj]`, or `all-linear` for every linear
-    layer but the head. If empty, peft's choice for the architecture."""
+    layer but a language model's head. If empty, peft's choice for the architecture."""
     alpha: Positive = 8.0
     """The adapters' output is scaled by this over the rank. The default is peft's."""
     dropout: Annotated[float, Real(zero=True, high=1)] = 0.0

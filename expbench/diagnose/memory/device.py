@@ -79,9 +79,11 @@ def _add_failure(
         memory.oom_site = Site(frame.file, frame.line, failure.size or 0, frame.function)
     if frame := sites.library_frame_of(stack):
         memory.oom_library_site = Site(frame.file, frame.line, failure.size or 0, frame.function)
-    if failure.device_free is None:
+    if census and census.capacity_bytes:
+        memory.capacity_bytes = census.capacity_bytes
+    elif failure.device_free is None:
         return
-    if reserved is not None:
+    elif reserved is not None:
         memory.capacity_bytes = int(reserved[history.failure_position]) + failure.device_free
     elif census and not census.is_partial:
         memory.capacity_bytes = memory.held_bytes + census.cached_bytes + failure.device_free

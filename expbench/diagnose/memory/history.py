@@ -68,6 +68,7 @@ class Census(Struct):
 
     device: Annotated[str, Meta(pattern=r"\A\w{1,16}\Z")]
     unlisted: dict[str, _Size] = {}  # held at the failure, but in no block; by category
+    capacity_bytes: _Size | None = None  # as a GPU's error states it
     cached_bytes: _Size = 0  # free in malloc's heap
     to_come_bytes: _Size = 0  # gradients and optimizer state that the step had yet to create
     world_size: Annotated[int, Meta(ge=1, le=1 << 24)] = 1

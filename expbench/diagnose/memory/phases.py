@@ -67,6 +67,9 @@ class Phases:
         """The positions between one step and the next."""
         history = self._history
         ends = [x for x in history.annotations if x.stage == "END" and _is_update(x.name)]
+        # Annotations outlast the allocations of a history that has wrapped around.
+        if history.time_us is not None:
+            ends = [each for each in ends if each.time_us >= history.time_us[0]]
         if len(ends) > 1 and history.time_us is not None:
             counts = Counter(each.name for each in ends)
             rarest = min(counts, key=counts.__getitem__)  # others may update several times a step
@@ -86,11 +89,10 @@ class Phases:
         annotated = np.zeros(history.last + 1, dtype=np.int64)
         for phase, first, last in self._annotated_ranges():
             annotated[first + 1 : last + 1] = phase
-        phases = np.where(phases == NO_PHASE, annotated[history.start], phases)
         if any(stack.phase == "forward" for stack in history.stacks):
             # A GPU's backward runs on a thread of its own, which has no Python frames.
             phases[(phases == NO_PHASE) & (history.stack == 0) & (history.start > 0)] = BACKWARD
-        return phases
+        return np.where(phases == NO_PHASE, annotated[history.start], phases)
 
     def _annotated_ranges(self) -> Iterator[tuple[int, int, int]]:
         """The optimizer's come first, since its closure may hold the others."""

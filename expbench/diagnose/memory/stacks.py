@@ -25,7 +25,8 @@ _CATEGORIES = {
     r"|/fsdp/.* (\w*all_gather\w*|\w*unshard\w*|_init_sharded_param|_get_shard|flatten_tensors)$",
     "optimizer_state": r"torch/optim/.* (_init_group|load_state_dict)$",
     "gradients": r"parallel/distributed\.py _ddp_init_helper$|Reducer::initialize_buckets",
-    "temporary": r"torch/optim/.* _(single_tensor|multi_tensor|fused)_|torch/nn/utils/clip_grad",
+    # SGD makes its momentum in those functions.
+    "temporary": r"torch/optim/.* _(single_tensor|multi_tensor|fused)_(?!sgd)|torch/nn/utils/clip_grad",
     "other": r"getCurrentCUDABlasHandle|getNewWorkspace|getNewCUDABlasLtWorkspace",
 }
 _TRAITS = {

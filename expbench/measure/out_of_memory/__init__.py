@@ -18,6 +18,10 @@ from ...system.errors import is_out_of_memory
 from .lines import LineTracer
 from .snapshot import take_snapshot
 
+LIGHTNING_STRATEGIES = (
+    "lightning.pytorch.strategies.strategy",
+    "pytorch_lightning.strategies.strategy",
+)
 _RESERVE_BYTES = 32 << 20
 # Their exceptions quote that of another process.
 _LAUNCHERS = ("torch.multiprocessing", "torch.distributed.elastic", "subprocess")
@@ -26,6 +30,8 @@ _LAUNCHERS = ("torch.multiprocessing", "torch.distributed.elastic", "subprocess"
 class MemoryExplainer:
     def __init__(self) -> None:
         self.lines = LineTracer()
+        self._snapshot: bytes | None = None
+        self._cause: int | None = None  # the id of the error that it is of
         self._reserve: mmap.mmap | None = None
         with suppress(OSError):  # it is never touched, so it counts only against ulimit
             self._reserve = mmap.mmap(-1, _RESERVE_BYTES, flags=mmap.MAP_PRIVATE)
@@ -37,7 +43,9 @@ class MemoryExplainer:
             self._reserve.close()
         with suppress(Exception):  # the job's own error matters more
             if cause := out_of_memory_behind(error):
-                return take_snapshot(cause, self.lines)
+                if id(cause) != self._cause:  # its handlers may have freed memory since then
+                    self._snapshot, self._cause = take_snapshot(cause, self.lines), id(cause)
+                return self._snapshot
         return None
 
 
@@ -47,12 +55,28 @@ def before_exit_in_a_handler(callback: Callable[[BaseException], object]) -> Non
 
     @wraps(exit_)
     def watched(status: Any = None, /) -> NoReturn:
-        if isinstance(error := sys.exc_info()[1], Exception):
-            with suppress(Exception):
-                callback(error)
+        _call_with_handled_error(callback)
         exit_(status)
 
     sys.exit = watched
+
+
+def before_lightnings_teardown(callback: Callable[[BaseException], object], module: Any) -> None:
+    """After an error, a Trainer moves its model to the CPU. `module` is in LIGHTNING_STRATEGIES."""
+    teardown = module.Strategy.teardown
+
+    @wraps(teardown)
+    def watched(strategy: Any) -> None:
+        _call_with_handled_error(callback)
+        teardown(strategy)
+
+    module.Strategy.teardown = watched
+
+
+def _call_with_handled_error(callback: Callable[[BaseException], object]) -> None:
+    if isinstance(error := sys.exc_info()[1], Exception):
+        with suppress(Exception):
+            callback(error)
 
 
 def out_of_memory_behind(error: BaseException) -> BaseException | None:

@@ -1,6 +1,8 @@
 """Finding the tensors of a process, with the category and the line of each."""
 
 import gc
+import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,6 +19,7 @@ from torch.optim import Optimizer
 from ...compat.autograd import creating_node, is_view, node_number, node_of, saved_tensors
 from ...compat.modules import ddp_bucket_bytes, inner_tensors
 from ...system.code import is_framework
+from ...system.memory import mapped_files
 from ..optimizers import optimizer_state, parameters_of
 from .graph import nodes_behind, separate_graphs
 from .lines import Frames, LineTracer
@@ -40,11 +43,13 @@ class Census:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self.blocks: dict[int, Block] = {}  # by address
+        self._files: list[tuple[int, int]] = []  # the addresses at which they are mapped
         self._objects: list[Any] = []  # tensors, modules and optimizers
         self._is_crowded = False  # if so, small tensors are only added up
 
     def take(self, frames: list[FrameType], stack: Frames, lines: LineTracer) -> None:
         """`frames` and `stack` are those of the failure. An exception leaves what was found."""
+        self._files = mapped_files() if self._device.type == "cpu" else []
         small_bytes = self._find_objects()
         tensors, modules = self._of_type(Tensor), self._of_type(nn.Module)
         self._label(self._of_type(nn.Parameter), "parameters")
@@ -164,8 +169,15 @@ class Census:
             with suppress(Exception):  # a sparse tensor, for one, has no storage
                 for part in inner_tensors(tensor):
                     storage, device = part.untyped_storage(), part.device
-                    if device == self._device and storage.nbytes() and storage.data_ptr():
-                        yield storage.data_ptr(), storage.nbytes()
+                    if device != self._device or not (address := storage.data_ptr()):
+                        continue
+                    if storage.nbytes() and not self._is_in_a_file(address):
+                        yield address, storage.nbytes()
+
+    def _is_in_a_file(self, address: int) -> bool:
+        """A memory-mapped dataset takes no memory that the kernel could not take back."""
+        index = bisect_right(self._files, (address, math.inf)) - 1
+        return index >= 0 and address < self._files[index][1]
 
 
 def _finished_nodes(nodes: list[Any], saving: set[Any]) -> set[Any]:

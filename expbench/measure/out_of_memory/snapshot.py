@@ -18,6 +18,7 @@ from .census import Block, Census
 from .lines import Frames, LineTracer
 
 _ACCELERATORS = {"cuda": r"(?i)\b(cuda|hip|cublas|nccl)", "xpu": r"\bXPU\b"}
+_ALLOCATED = "{} is allocated by PyTorch"
 _ROUNDING_OF_MESSAGES = 0.01
 
 
@@ -79,7 +80,7 @@ def add_allocator(
                     block["frames"] = block.get("frames") or _frames_of_block(known)
             address += block["size"]
 
-    (failure,) = snapshot["device_traces"][index]
+    snapshot["expbench"]["capacity_bytes"] = _stated_capacity(message)
     traces = allocator["device_traces"]
     history = traces[index] if index < len(traces) else []
     actions = (event["action"] for event in reversed(history))
@@ -87,13 +88,21 @@ def add_allocator(
         snapshot["device_traces"][index] = history  # it was being recorded, and says more
         snapshot["external_annotations"] = allocator.get("external_annotations", [])
         return
-    free = stated_bytes(message, "of which {} is free")
-    if (allowed := stated_bytes(message, "{} allowed")) is not None and free is not None:
-        free = max(0, min(free, allowed - sum(segment["total_size"] for segment in segments)))
-    failure["device_free"] = free
-    at_failure = stated_bytes(message, "{} is allocated by PyTorch") or 0
+    at_failure = stated_bytes(message, _ALLOCATED) or 0
     if at_failure > (1 + _ROUNDING_OF_MESSAGES) * held:
         snapshot["expbench"]["unlisted"] = {"unknown": at_failure - held}
+
+
+def _stated_capacity(message: str) -> int | None:
+    """From the message, since a handler may have emptied the allocator's cache by now."""
+    free, allocated = (
+        stated_bytes(message, "of which {} is free"),
+        stated_bytes(message, _ALLOCATED),
+    )
+    if free is None or allocated is None:
+        return None
+    capacity = free + allocated + (stated_bytes(message, "{} is reserved") or 0)
+    return min(capacity, stated_bytes(message, "{} allowed") or capacity)
 
 
 def _device_in(message: str) -> torch.device:

@@ -101,6 +101,11 @@ def _traits(shortage: Shortage, base: Prediction) -> tuple[Traits, list[str]]:
             "Smaller microbatches train the same unless the loss compares samples, as a "
             "contrastive one does. That could not be checked for this model."
         ]
+    if traits.experts and not couples:
+        return traits, [
+            "A loss that balances experts is computed for each microbatch, so smaller ones change "
+            "it a little."
+        ]
     if couples:
         return replace(traits, mixes_samples=True), [
             "Smaller microbatches are left out: the model's BatchNorm or loss compares samples, so "

@@ -1,9 +1,12 @@
 """Running out of memory, whether an allocation failed or the kernel killed a rank."""
 
 import math
+import re
 import shlex
 import signal
-from typing import NamedTuple
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from expbench.config.errors import ConfigError
 from expbench.config.profiles import profile_of
@@ -12,6 +15,7 @@ from expbench.diagnose.memory.reading import read_snapshots
 from expbench.results.diagnosis import describe_ranks
 from expbench.results.memory import MemoryDiagnosis
 from expbench.results.units import size
+from expbench.system.errors import is_broken_connection
 from expbench.system.memory import UNSEEN_AFTER_A_KILL
 from expbench.watch.reading.processes import Process
 from expbench.watch.reading.records import read_columns
@@ -20,6 +24,8 @@ from expbench.watch.reading.state import last_launches
 from expbench.watch.schema import State, WatchFinding
 
 _MAX_MESSAGE = 400
+_SCHEDULERS = ("srun", "mpirun", "mpiexec")
+_PROGRAM = re.compile(r"python[\d.]*|torchrun|accelerate|trl|(ba)?sh|[^=]+\.sh")
 # How a command ends if its rank gets SIGKILL: itself, or through a shell, torchrun or DeepSpeed.
 _AFTER_A_KILL = (-signal.SIGKILL, 128 + signal.SIGKILL, 1, 256 - signal.SIGKILL)
 
@@ -72,7 +78,8 @@ def killed_for_memory(run: Run, state: State) -> WatchFinding | None:
     attempt = run.attempts[-1]
     errors = (process.last("error") for process in attempt.ranks.values())
     silent = [x for x in attempt.ranks.values() if x.facts["host"] in hosts and not x.has_exited]
-    if not silent or any(error and error["is_out_of_memory"] for error in errors):
+    # A killed rank's peers see only that it is gone. Any other error is the job's own.
+    if not silent or not all(_is_of_a_lost_peer(error) for error in errors if error):
         return None
     largest = max(silent, key=_last_host_bytes)
     step = attempt.first_step + largest.steps
@@ -89,6 +96,10 @@ def killed_for_memory(run: Run, state: State) -> WatchFinding | None:
     )
 
 
+def _is_of_a_lost_peer(error: Mapping[str, Any]) -> bool:
+    return is_broken_connection(error["message"]) or "DistBackendError" in error["type"]
+
+
 def _last_host_bytes(process: Process) -> int:
     if not process.steps:
         return 0
@@ -101,4 +112,10 @@ def predict_command(run: Run) -> str:
     """NAME is left to the user, unless the job's GPU has a built-in profile."""
     profiles = (profile_of(name) for each in run.processes if (name := each.facts["device_name"]))
     hardware = next((profile.name for profile in profiles if profile), "NAME")
-    return f"expbench predict hardware={hardware} -- {shlex.join(run.manifest['command'])}"
+    command = run.manifest["command"]
+    if Path(command[0]).name in _SCHEDULERS:  # predict starts what they would have started
+        starts = (n for n, word in enumerate(command) if _PROGRAM.fullmatch(Path(word).name))
+        command = command[next(starts, 0) :]
+    ranks = max(process.facts["world_size"] or 1 for process in run.processes)
+    world_size = f" world_size={ranks}" if ranks > 1 and Path(command[0]).name != "torchrun" else ""
+    return f"expbench predict hardware={hardware}{world_size} -- {shlex.join(command)}"

@@ -5,13 +5,19 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch.distributed
 
-from ...measure.out_of_memory import MemoryExplainer, before_exit_in_a_handler, out_of_memory_behind
+from ...measure.out_of_memory import (
+    LIGHTNING_STRATEGIES,
+    MemoryExplainer,
+    before_exit_in_a_handler,
+    before_lightnings_teardown,
+    out_of_memory_behind,
+)
 from ...script.imports import after_import, on_callback_error
 from ...script.observer import Observer
 from ...script.observer.checkpoints import watch_checkpoints
@@ -106,6 +112,8 @@ class Hooks:
         os._exit = watched
         atexit.register(self._at_exit)
         before_exit_in_a_handler(self._explain)
+        for name in LIGHTNING_STRATEGIES:
+            after_import(name, partial(before_lightnings_teardown, self._explain))
         watch_spawned_function(lambda error: self._guarded(self._close, error))
 
     def _at_exit(self) -> None:

@@ -101,6 +101,20 @@ def test_a_leak_is_found_with_its_line(run, tmp_path, is_annotated):
     assert [each["kind"] for each in found["findings"]] == ["memory_growth"]
 
 
+def test_a_leak_keeps_its_rate_when_annotations_outlast_the_history():
+    growth = diagnosed(train(steps=40, leak=3 * MIB).snapshot(max_entries=500)).growth
+    assert (growth.bytes_per_step, growth.is_steady) == (3 * MIB, True)
+    assert growth.steps < 10
+
+
+def test_sgds_momentum_is_its_state():
+    gpu = train(steps=1)
+    with gpu.annotated("Optimizer.step#SGD.step"):
+        gpu.alloc(500 * MIB, (f"{TORCH}/optim/sgd.py", 420, "_multi_tensor_sgd"))
+    gpu.alloc(MIB, ("/job/model.py", 11, "forward"), MODULE_CALL)
+    assert diagnosed(gpu.snapshot()).by_category["optimizer_state"] == 580 * MIB
+
+
 def test_a_failure_is_explained_as_things_were_before_the_exception_freed_them(run, tmp_path):
     file = write(tmp_path / "a.pickle", train(fails_in_step=1).snapshot())
     found = run("analyze", file, "--json")

@@ -164,3 +164,22 @@ def test_a_gpus_blocks_are_labelled_and_its_message_gives_the_rest():
     assert (memory.by_category["parameters"], memory.by_category["unknown"]) == (24 * MIB, 72 * MIB)
     assert (memory.capacity_bytes, memory.fragmentation.free_bytes) == (612 * MIB, 4 * MIB)
     assert [(site.line, site.bytes) for site in memory.top_sites] == [(3, 24 * MIB)]
+
+
+@pytest.mark.parametrize("history", [[], [{"action": "oom", "size": 1, "device_free": 512 * MIB}]])
+@pytest.mark.parametrize(("limit", "capacity"), [("", 612), (" 200.00 MiB allowed;", 200)])
+def test_a_gpus_capacity_is_that_of_the_failure_after_a_cleanup(history, limit, capacity):
+    allocator = {"segments": [segment(0, [(2 * MIB, [])])], "device_traces": [history]}
+    snapshot = {"device_traces": [[{"action": "oom", "size": 1}]], "expbench": {"device": "cuda"}}
+    add_allocator(snapshot, allocator, 0, {}, CUDA_MESSAGE + limit)
+    assert diagnosed(snapshot).capacity_bytes == capacity * MIB
+
+
+def test_a_memory_mapped_dataset_is_not_held(tmp_path):
+    size = 1 << 34
+    with (tmp_path / "tokens.bin").open("wb") as file:
+        file.truncate(size)
+    tokens = torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8)
+    with pytest.raises(RuntimeError) as failure:
+        tokens.new_empty(TOO_MUCH)
+    assert diagnosed(pickle.loads(MemoryExplainer().explain(failure.value))).held_bytes < size
