@@ -26,7 +26,8 @@ _CATEGORIES = {
     "optimizer_state": r"torch/optim/.* (_init_group|load_state_dict)$",
     "gradients": r"parallel/distributed\.py _ddp_init_helper$|Reducer::initialize_buckets",
     # SGD makes its momentum in those functions.
-    "temporary": r"torch/optim/.* _(single_tensor|multi_tensor|fused)_(?!sgd)|torch/nn/utils/clip_grad",
+    "temporary": r"torch/optim/.* _(single_tensor|multi_tensor|fused)_(?!sgd)"
+    r"|torch/nn/utils/clip_grad",
     "other": r"getCurrentCUDABlasHandle|getNewWorkspace|getNewCUDABlasLtWorkspace",
 }
 _TRAITS = {

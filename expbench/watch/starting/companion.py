@@ -1,6 +1,7 @@
 """A detached process beside a watched command. It records the command's end, and has a child for
 the live updates. The job depends on neither, and both end with it."""
 
+import ctypes
 import fcntl
 import os
 import select
@@ -19,15 +20,14 @@ from expbench.watch.starting.folder import write_launch
 
 _MAX_CLEAN_UP_S = 60
 _POLL_S = 0.5
+_SYS_PIDFD_OPEN = 434
 # From linux/pidfd.h. Since Linux 6.15, a process that is not the parent can learn an exit status.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 8, struct.Struct("=Q52xi")
 
 
 def start_companion(folder: Path, launch: layout.Launch) -> None:
     """It is forked twice, since the command may wait for all its children."""
-    pidfd = None
-    with suppress(OSError, AttributeError):
-        pidfd = os.pidfd_open(os.getpid())
+    pidfd = _own_pidfd()
     if child := os.fork():
         with suppress(ChildProcessError):  # SIGCHLD is ignored
             os.waitpid(child, 0)
@@ -38,6 +38,14 @@ def start_companion(folder: Path, launch: layout.Launch) -> None:
             _accompany(folder, launch, _detach(pidfd))
     finally:
         os._exit(0)
+
+
+def _own_pidfd() -> int | None:
+    """By the system call, because conda's Pythons are built without os.pidfd_open."""
+    if sys.platform != "linux":
+        return None
+    pidfd = ctypes.CDLL(None).syscall(_SYS_PIDFD_OPEN, os.getpid(), 0)
+    return pidfd if pidfd >= 0 else None
 
 
 def _detach(pidfd: int | None) -> int | None:
