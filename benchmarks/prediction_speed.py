@@ -6,6 +6,7 @@ import sys
 from measuring import judge, run
 
 JOB = "model.size=70b parallelism=fsdp_tp parallelism.tp=8 hardware=h100 train.precision=bf16"
+JOB += " predict.fixes_s=0"  # on few GPUs it does not fit
 TIMED = """
 import sys, time, expbench, expbench.prediction.predictor, expbench.prediction.command
 started = time.perf_counter()

@@ -19,7 +19,7 @@ from expbench.config.hardware import Profile
 from expbench.config.hydra.compose import Composer
 from expbench.config.schema import Job
 from expbench.config.validate import hardware_profile
-from expbench.prediction.command import resolve_for
+from expbench.prediction.resolve import resolve_for
 from expbench.sweep.tasks import check_job
 
 FOLDER = Path(os.environ.get("EXPBENCH_MEASUREMENTS", "measurements"))

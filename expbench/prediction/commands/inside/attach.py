@@ -1,5 +1,6 @@
 """What each Python process of a predicted command runs at its start. It does not import torch."""
 
+import gc
 import os
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +11,7 @@ from expbench.script.imports import after_import
 from expbench.script.isolation.renaming import copy_where_renaming_fails
 from expbench.script.trackers import keep_runs_local
 
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # at the default, collecting takes a fifth of the time
 _OUTSIDE = "expbench stopped a Python that was started outside of the command that it predicts."
 
 
@@ -20,6 +22,7 @@ def start(folder: str) -> None:
         os._exit(1)
     if os.environ.get("RANK", "0") != "0" or os.environ.get("LOCAL_RANK", "0") != "0":
         os._exit(0)  # only rank 0 runs, and it waits for no other
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     request: records.Request = records.read(Path(folder, records.REQUEST))
     keep_runs_local(Path(folder), request.job.env)
     copy_where_renaming_fails()
