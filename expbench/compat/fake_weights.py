@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from expbench.compat.weightless import FakeTensor
 
 
-def convert_parameters_in_place(fake_like: Callable[[Tensor, torch.dtype], Tensor]) -> None:
+def convert_parameters_in_place(make_like: Callable[[Tensor, Tensor], None]) -> None:
     """Module.to would swap each fake parameter, which fails while anything refers to it.
 
-    Only the dtype changes, so that a model stays usable when it is moved to the meta device.
+    An empty tensor is converted instead, and `make_like` gets the parameter and that result.
     """
     apply = nn.Module._apply
 
@@ -21,9 +21,9 @@ def convert_parameters_in_place(fake_like: Callable[[Tensor, torch.dtype], Tenso
         fakes = {name: x for name, x in everything.items() if isinstance(x, FakeTensor)}
         for parameter in fakes.values():
             with torch.no_grad():
-                dtype = convert(torch.empty([0] * parameter.ndim, dtype=parameter.dtype)).dtype
-            if dtype != parameter.dtype:
-                parameter.data = fake_like(parameter, dtype)
+                make_like(
+                    parameter, convert(torch.empty([0] * parameter.ndim, dtype=parameter.dtype))
+                )
         module._parameters = {name: x for name, x in everything.items() if name not in fakes}
         try:
             return apply(module, _keeping_values(convert), recurse)
@@ -35,6 +35,7 @@ def convert_parameters_in_place(fake_like: Callable[[Tensor, torch.dtype], Tenso
 
 
 def _keeping_values(convert: Any) -> Any:
+    """So that buffers stay usable when the model is moved to the meta device."""
     if hasattr(convert, "keeps_values"):
         return convert
 

@@ -10,6 +10,7 @@ from expbench.config.schema import Job
 from expbench.measure.meters.timeline import CATEGORIES
 from expbench.prediction import caveats
 from expbench.prediction.commands.jobs import Scripts
+from expbench.prediction.commands.records import ScriptSetup
 from expbench.prediction.commands.wording import describe
 from expbench.prediction.events import Recording, Unmodelled
 from expbench.prediction.fit import add_fit
@@ -19,6 +20,7 @@ from expbench.prediction.recording.microbatch import one_microbatch, with_stages
 from expbench.prediction.recording.record import record
 from expbench.prediction.simulator import simulate
 from expbench.results.prediction import BREAKDOWN, Prediction
+from expbench.results.units import size
 from expbench.train.engine.support import own_step_conflicts
 
 
@@ -51,14 +53,12 @@ class Predictor:
     def predict(
         self, job: Job, profile: Profile, blank: Prediction, scale: float | None = None
     ) -> Prediction:
-        has_samples = True
+        setup = None
         try:
             if job.has_workload:
                 recording = self.recording(job)
             else:
                 job, recording, setup = self.scripts.simulated(job, profile)
-                script = job.script
-                has_samples = any((setup.samples, script.samples_per_rank, script.samples_per_step))
                 blank = replace(blank, world_size=job.processes, description=describe(job, setup))
             if recording.has_own_step:
                 for reason in own_step_conflicts(job):
@@ -86,8 +86,8 @@ class Predictor:
         )
         add_fit(prediction, timelines, job, profile)
         _add_throughput(prediction, step_ms / 1000, job, profile, recording.typical or recording)
-        if not has_samples:
-            prediction.samples_per_s = None
+        if setup:
+            _correct_for_script(prediction, job, setup)
         return prediction
 
     def _recorded(self, small: Job) -> Recording:
@@ -99,6 +99,19 @@ class Predictor:
         if isinstance(found := self._recordings[key], Exception):
             raise found
         return found
+
+
+def _correct_for_script(prediction: Prediction, job: Job, setup: ScriptSetup) -> None:
+    if not (setup.samples or job.script.samples_per_rank or job.script.samples_per_step):
+        prediction.samples_per_s = None
+    assert prediction.needed_bytes and prediction.reserved_bytes and prediction.capacity_bytes
+    to_load = setup.loaded_bytes + prediction.needed_bytes - prediction.reserved_bytes
+    if job.parallelism.shards_parameters and to_load > prediction.capacity_bytes:
+        prediction.needed_bytes, prediction.fits = max(to_load, prediction.needed_bytes), False
+        prediction.warnings.append(
+            f"The script moves {size(setup.loaded_bytes)} of weights to the GPU before they are "
+            "sharded: build the model on the meta device, or leave it on the CPU for FSDP to move."
+        )
 
 
 def _add_throughput(

@@ -116,6 +116,13 @@ class TestChanges:
         assert ours.peak_bytes < 0.85 * untouched.peak_bytes
         assert ours.flops_per_step == untouched.flops_per_step
 
+    def test_sharding_does_not_help_a_model_that_is_moved_to_the_gpu_whole(self, predicted):
+        shape = "--width 2048 --layers 32 --vocabulary 2 --rows 1 --length 8 --wrap fsdp"
+        ours = predicted("hardware=h100", "hardware.memory_gib=6", *for_cuda(shape, ranks=64))
+        assert ours.needed_bytes > 4 * 32 * 11 * 2048**2 + GIB > 2 * ours.peak_bytes
+        assert ours.fits is False
+        assert "5.50 GiB of weights to the GPU before" in ours.warnings[-1]
+
     def test_compiling_shortens_the_memory_bound_part(self, predicted):
         job = *H100, *for_cuda(f"{self.shape} --rows 8 --bf16")
         eager, compiled = predicted(*job), predicted(*job, "compiler=inductor")

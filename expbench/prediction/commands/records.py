@@ -50,6 +50,7 @@ class ScriptSetup:
     samples: float | None = None  # in that microbatch
     tokens: float | None = None
     vocabulary: int | None = None  # the rows of its largest embedding
+    loaded_bytes: int = 0  # of the weights that it moves to the GPU before it could shard them
     recomputes: bool = False
     has_batch_norm: bool = False
     can_fuse_optimizer: bool = False

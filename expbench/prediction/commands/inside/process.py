@@ -37,7 +37,7 @@ def prepare(request: Request, answers: Answers) -> None:
     seed_process()  # so that shuffled batches give the same answer every time
     ranks.run_only_the_first(request)
     caveats = loading.load_no_weights(answers.stop)
-    parts = tracer, tensors, Wrappers(answers.stop), CompileCalls()
+    parts = tracer, tensors, Wrappers(answers.stop, tensors.weights_on_gpu), CompileCalls()
     StepRecorder(FakeScript(request, answers, *parts, caveats))
     for change in changes_of(job, job.script.changes):
         change.apply()

@@ -75,6 +75,7 @@ def summarize(
         samples=counted.samples,
         tokens=counted.tokens,
         vocabulary=max(tables, default=None),
+        loaded_bytes=script.wrappers.loaded_bytes,
         recomputes=script.tracer.has_recomputed,
         has_batch_norm=any(isinstance(x, _BATCH_NORMS) and x.training for x in modules),
         can_fuse_optimizer=any(type(each) in FUSABLE for each in optimizers),

@@ -44,9 +44,10 @@ class FakeTensors(TorchFunctionMode):
         self._has_real_writes, self._answers = request.has_real_writes, answers
         self.has_asked_for_cuda = self.has_offloaded = False
         self.on_gpu = WeakIdKeyDictionary()  # the real tensors that the script has moved there
+        self.weights_on_gpu = WeakIdKeyDictionary()
         self._replacements = WeakIdKeyDictionary()
         register_module_parameter_registration_hook(self._replace_parameter)
-        convert_parameters_in_place(self.fake_like)
+        convert_parameters_in_place(self._convert_parameter)
         change_arguments(save_on_cpu, lambda given: setattr(self, "has_offloaded", fakes_cuda))
         device_of = vars(FakeTensor)["device"].fget  # a property, which no function mode sees
         FakeTensor.device = property(lambda x: _CUDA if self._seems_on_gpu(x) else device_of(x))  # type: ignore[method-assign, assignment]
@@ -55,6 +56,12 @@ class FakeTensors(TorchFunctionMode):
         shape, strides = tensor.shape, tensor.stride()
         with self.fake_mode:
             return torch.empty_strided(shape, strides, dtype=dtype or tensor.dtype, device="cpu")
+
+    def _convert_parameter(self, parameter: Tensor, like: Tensor) -> None:
+        if like.dtype != parameter.dtype:
+            parameter.data = self.fake_like(parameter, like.dtype)
+        if like in self.on_gpu:
+            self.weights_on_gpu[parameter] = True
 
     def _replace_parameter(self, module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         """One that is tied must be replaced by the same again, and a lazy one has no shape yet."""

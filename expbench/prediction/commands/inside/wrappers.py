@@ -1,13 +1,13 @@
 """Noting a script's DDP or FSDP. Neither does anything here: the simulator adds their work."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial, wraps
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from expbench.compat import fake_sharding
@@ -26,8 +26,9 @@ _DTENSORS = "A script's own tensor, context or pipeline parallelism is not model
 
 
 class Wrappers:
-    def __init__(self, stop: Callable[[str], NoReturn]) -> None:
-        self._stop = stop
+    def __init__(self, stop: Callable[[str], NoReturn], weights_on_gpu: Collection[Tensor]) -> None:
+        self._stop, self._weights_on_gpu = stop, weights_on_gpu
+        self.loaded_bytes = 0  # of the weights that were on the GPU when the first was wrapped
         self.settings: dict[str, Any] = {}  # of the `parallelism` group
         self.modules: list[nn.Module] = []  # those that are wrapped
         self._synchronizers: list[nn.Module] = []  # DDP, FSDP1 and the units of FSDP2
@@ -76,7 +77,7 @@ class Wrappers:
         group: Any = given["process_group"] or dist.group.WORLD
         self._require_all_ranks(group.size())
         fake_sharding.initialize_ddp(ddp, given, group)
-        self._require_one_strategy("ddp")
+        self._note_strategy("ddp")
         self._synchronizers.append(ddp)
         self.modules.append(given["module"])
         self.settings.update(
@@ -153,7 +154,7 @@ class Wrappers:
     def _on_sharding(
         self, modules: list[nn.Module], has_units: bool, param_dtype: Any, **settings: Any
     ) -> None:
-        self._require_one_strategy(settings["data"])
+        self._note_strategy(settings["data"])
         for module in modules:
             self.dtypes[module] = param_dtype
             if param_dtype:
@@ -167,7 +168,9 @@ class Wrappers:
         self.settings = settings | self.settings
         self.settings["wrap"] = "blocks" if has_units or len(self.modules) > 1 else "root"
 
-    def _require_one_strategy(self, strategy: str) -> None:
+    def _note_strategy(self, strategy: str) -> None:
+        if not self.settings:
+            self.loaded_bytes = sum(weight.nbytes for weight in self._weights_on_gpu)
         if self.settings.get("data", strategy) != strategy:
             self._stop(_MIXED)
 
