@@ -49,6 +49,8 @@ def workload_of(result: Result) -> str:
         what += [lora.rank, sorted(lora.targets)]
     what += ["synthetic"] if job.data.synthetic and result.phases_ms.data is not None else []
     shapes = result.model.sample_shapes or []
+    if job.train.loss_chunks > 1 and not job.model.is_custom:
+        shapes = shapes[:1]  # its labels are then an input too
     optimizer = job.train.optimizer if job.train.mode == "full" else None
     return json.dumps([what, shapes, job.train.mode, optimizer == "none"], sort_keys=True)
 

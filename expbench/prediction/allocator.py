@@ -9,6 +9,7 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable
 
+ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 _MIB = 2**20
 _BLOCK_MULTIPLE = 512
 _LARGEST_SMALL = _MIB  # requests up to this size have a pool of their own

@@ -140,6 +140,8 @@ def of_settings(job: "Job", profile: "Profile") -> Iterator[str]:
         yield f"compiler.backend={backend} is taken to run the operators of eager mode."
     if options.data == "simple_fsdp":
         yield f"parallelism.data={options.data} is modelled with the units and prefetch of fsdp."
+    if options.data == "fsdp1" and job.model.lora.rank:
+        yield "Each adapter is a unit of fsdp1. Their many small collectives are left out."
     if options.uses_ddp and options.comm_hook == "powersgd":
         yield "PowerSGD is taken to send the factors of square matrices, with no error feedback."
     if options.offloads and not profile.is_cpu:

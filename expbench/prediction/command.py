@@ -21,6 +21,7 @@ from expbench.config.validate import hardware_profile
 from expbench.config.warnings import unused_setting
 from expbench.hardware.devices import is_same_device
 from expbench.launch.task import task_of
+from expbench.prediction.allocator import ALLOCATOR_VARIABLES
 from expbench.prediction.commands.jobs import Scripts
 from expbench.prediction.events import Unmodelled
 from expbench.prediction.resolve import resolve_for
@@ -43,7 +44,7 @@ _NOT_PREDICTED = (
 _PREDICTED = tuple(
     f"cluster.{name}"
     for name in ("gpus_per_node", "ranks_per_node", "threads_per_rank", "peak_tflops")
-)
+) + tuple(f"env.{name}" for name in ALLOCATOR_VARIABLES)
 _OF_SCRIPTS = ("env.", "cluster.startup_timeout_s")  # which act on the run without weights
 _PREDICTOR = "expbench.prediction.predictor"
 

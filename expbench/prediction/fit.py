@@ -2,10 +2,11 @@
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 
 from expbench.config.hardware import Profile
 from expbench.config.schema import Job
-from expbench.prediction.allocator import Block, CachingAllocator
+from expbench.prediction.allocator import ALLOCATOR_VARIABLES, Block, CachingAllocator
 from expbench.prediction.memory import Memory
 from expbench.prediction.requests import two_steps
 from expbench.prediction.timeline import Timeline
@@ -14,7 +15,7 @@ from expbench.results.prediction import Prediction
 _REPLAYED_RANKS = 2  # of a pipeline: those whose tensors take the most
 _TIGHT = (
     "The job fits only because the allocator releases its cached memory when the GPU is full, "
-    "which slows a step. PYTORCH_ALLOC_CONF=expandable_segments:True would leave more room."
+    "which slows a step. +env.PYTORCH_ALLOC_CONF=expandable_segments:True would leave more room."
 )
 
 
@@ -26,12 +27,20 @@ def add_fit(
     capacity = round(profile.memory_gib * 2**30)
     fullest = heapq.nlargest(_REPLAYED_RANKS, timelines, key=lambda timeline: timeline.peak)
     room = capacity - outside
+    if profile.allocator_overhead is None and _has_expandable_segments(job):
+        profile = replace(profile, allocator_overhead=0.0)
     reserved, releases = max(_reserved(timeline.memory, profile, room) for timeline in fullest)
     prediction.reserved_bytes, prediction.needed_bytes = reserved, reserved + outside
     prediction.capacity_bytes = capacity
     prediction.fits = reserved <= room
     if prediction.fits and releases:
         prediction.warnings.append(_TIGHT)
+
+
+def _has_expandable_segments(job: Job) -> bool:
+    """They hardly fragment."""
+    options = (job.env.get(name, "").replace(" ", "") for name in ALLOCATOR_VARIABLES)
+    return any("expandable_segments:True" in each for each in options)
 
 
 def _reserved(memory: Memory, profile: Profile, room: int) -> tuple[int, bool]:

@@ -1,7 +1,6 @@
 """Tuning a script for hardware that is not here: its changes are predicted, and none is run."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import product
 
 from expbench.config.errors import ConfigError
@@ -17,10 +16,15 @@ from expbench.tune.files import Space
 
 # None changes the numerics. The first two cost neither time nor memory, so they are not varied.
 _FUSED, _VIEWS = "train.fused_optimizer=true", "parallelism.bucket_views=true"
+_WHOLE = "compiler=inductor"
 _CHOICES = (
-    ("compiler=inductor",),
+    (_WHOLE, f"{_WHOLE} compiler.scope=blocks"),
     tuple(f"parallelism.checkpointing={value}" for value in ("off", "selective", "all")),
     ("parallelism=zero1", "parallelism=fsdp"),
+)
+_OUT_OF_TIME = (
+    "The script's changes were not all predicted. That takes about five of its runs without "
+    "weights, and torch in expbench's own environment: raise budget_s, or leave it out."
 )
 
 
@@ -39,26 +43,32 @@ class ScriptEstimator(Estimator):
         """The script as it is, and each combination of the changes that act on it."""
         taken = job_of(given).script.changes
 
-        def predict(overrides: Sequence[str]) -> Prediction | None:
-            return self.prediction(job_of([*given, *overrides]), profile)
+        def words(changes: Iterable[str]) -> list[str]:
+            return [*given, *(word for change in changes for word in change.split())]
+
+        def predict(changes: Sequence[str]) -> Prediction:
+            if (found := self.prediction(job_of(words(changes)), profile)) is None:
+                raise ConfigError(_OUT_OF_TIME)
+            return found
 
         def acts(change: str, on: Sequence[str]) -> bool:
-            if parse_override(change)[0] in taken:
+            if parse_override(change.split()[0])[0] in taken:
                 return False
             before, after = predict(on), predict([*on, change])
-            if not (before and after and after.status == "ok"):
+            if after.status != "ok":
                 return False
             return (before.step_ms, before.peak_bytes) != (after.step_ms, after.peak_bytes)
 
-        if (untouched := predict([])) and untouched.error:
-            raise ConfigError(f"The script cannot be predicted. {untouched.error}")
+        if error := predict([]).error:
+            raise ConfigError(f"The script cannot be predicted. {error}")
         base = [_FUSED] if acts(_FUSED, []) else []
         views = [_VIEWS] if acts(_VIEWS, base) else []
         choices = [[None, *(x for x in values if acts(x, base))] for values in _CHOICES]
         found = [list(given)]
         for chosen in product(*choices):
             own = [] if "parallelism=fsdp" in chosen else views
-            found.append([*given, *base, *own, *filter(None, chosen)])
+            if predict(changes := [*base, *own, *filter(None, chosen)]).status == "ok":
+                found.append(words(changes))
         return found
 
     def predict_all(
@@ -68,6 +78,6 @@ class ScriptEstimator(Estimator):
         if not space.predicted_for:  # the launches will tell
             return
         pairs = list(zip(space.candidates, jobs, strict=True))
-        for index, (candidate, job) in enumerate(progress.counting("Predicting", pairs, "set-ups")):
-            if not candidate.conflict and (index == 0 or time.monotonic() < until):
+        for candidate, job in progress.counting("Predicting", pairs, "set-ups"):
+            if not candidate.conflict:
                 candidate.prediction = self.prediction(job, profile)

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import expbench
+from expbench.compare.work import workload_of
 from support.exported import assert_same_losses
 from support.jobs import custom, hf
 
@@ -75,6 +76,20 @@ def test_verification_sees_updates_that_are_lost(bench):
     (result,) = bench(*model, *MASTER.split(), "parallelism=single", "verify=true")
     miss = result.verification.first_miss
     assert (result.status, miss.step, miss.quantity) == ("mismatch", 1, "parameter")
+
+
+@pytest.mark.parametrize("strategy", ["zero1", "fsdp"])
+def test_a_model_that_is_built_in_bf16_gets_an_fp32_master_copy(job_of, strategy):
+    job = *custom("built_in_bf16", file="fine_tuned"), *MASTER.split(), f"parallelism={strategy}"
+    run_verified(job_of, *job)
+    (ours,) = expbench.predict([*job, *CPU, "world_size=2"])
+    moments = 2 * 4 * 256 * 257 / 2
+    assert ours.peak_by_category["optimizer_state"] >= moments
+
+
+def test_a_chunked_loss_is_the_same_work(bench):
+    whole, chunked = bench(*LLAMA.split(), "parallelism=single", "train.loss_chunks=1,2")
+    assert workload_of(whole) == workload_of(chunked)
 
 
 def test_tune_chunks_the_loss_where_memory_binds(command, tmp_path):

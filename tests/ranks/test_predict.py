@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import sys
 from itertools import product
@@ -386,6 +387,19 @@ def test_bad_input_is_refused_before_torch_is_imported(command, monkeypatch, ove
     monkeypatch.setitem(sys.modules, "expbench.prediction.predictor", None)
     status, output, errors = command("predict", *overrides.split())
     assert (status, output) == (2, "") and words in errors and errors.count("\n") == 1
+
+
+def test_expandable_segments_reserve_only_what_tensors_take(predicted):
+    job = "model.args.layers=1 hardware=h100 world_size=1"
+    (usual,) = predicted(job)
+    (expandable,) = predicted(job, "+env.PYTORCH_ALLOC_CONF='expandable_segments:True'")
+    assert usual.reserved_bytes > expandable.reserved_bytes == usual.peak_bytes
+
+
+def test_the_callers_random_numbers_go_on_as_they_would():
+    state = random.getstate()
+    expbench.predict("model.args.layers=1 hardware=h100 train.seq_len=8")
+    assert random.getstate() == state
 
 
 def test_a_gpu_without_float8_is_skipped_with_the_reason():

@@ -148,6 +148,7 @@ class TestChanges:
         ("keys", "reason"),
         [
             (["train.precision=float8"], "takes changes to its own training loop"),
+            (["compiler=inductor", "parallelism.checkpointing=all"], "hides its blocks"),
             (["parallelism=fsdp", "parallelism.bucket_cap_mb=1"], "replaces its Distributed"),
         ],
     )

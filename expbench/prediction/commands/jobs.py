@@ -25,7 +25,7 @@ from expbench.prediction.events import Recording, Unmodelled
 from expbench.prediction.recording.fusion import fuse_segments
 
 _DDP_OPTIONS = tuple(f"parallelism.{x}" for x in ("bucket_cap_mb", "bucket_views", "comm_hook"))
-_THREADS = "cluster.threads_per_rank"
+_THREADS, _CHECKPOINTING = "cluster.threads_per_rank", "parallelism.checkpointing"
 _AMPERE, _HOPPER = (8, 0), (9, 0)
 
 
@@ -47,7 +47,8 @@ class Scripts:
     def simulated(self, job: Job, profile: Profile) -> Simulated:
         """Raises Conflict for a key that cannot act on the script, or Unmodelled.
 
-        Two keys that no script takes stand for edits to it: see `what_if`.
+        Two keys that no script takes stand for edits to it: see `what_if`. So does checkpointing
+        that is not among the script's changes.
         """
         found = self.untouched(job, profile)
         if job.processes > 1 and found.setup.world_size != job.processes:
@@ -59,6 +60,8 @@ class Scripts:
         for key in changes:
             if reason := _obstacle(key, job, found):
                 raise Conflict(f"{key}={value_of(job, key)} cannot act on this script: {reason}.")
+        if job.parallelism.checkpointing and _CHECKPOINTING not in job.script.changes:
+            changes.append(_CHECKPOINTING)
         if recorded_changes := [key for key in changes if key in RECORDED_CHANGES]:
             found = self._record(job, profile, recorded_changes)
         if job.train.loss_chunks > 1:
@@ -108,6 +111,12 @@ def _is_as_found(key: str, job: Job, setup: ScriptSetup) -> bool:
     return key in setup.settings and value == setup.settings[key]
 
 
+def hides_blocks(job: Job, setup: ScriptSetup) -> bool:
+    """Whether the script's blocks can be checkpointed only by editing it."""
+    is_compiled_whole = job.compiler.backend is not None and job.compiler.scope == "model"
+    return is_compiled_whole or "compiler.backend" in setup.settings
+
+
 def _obstacle(key: str, job: Job, found: Recorded) -> str | None:
     """As for a script that is measured."""
     setup, segments, value = found.setup, found.recording.segments, value_of(job, key)
@@ -122,6 +131,8 @@ def _obstacle(key: str, job: Job, found: Recorded) -> str | None:
     elif key == "parallelism.checkpointing" and value:
         if setup.recomputes:
             return "it chooses what to checkpoint itself"
+        if hides_blocks(job, setup):
+            return "a model that is compiled whole hides its blocks: use compiler.scope=blocks"
         if not any(segment.is_block for segment in segments):
             return "its model has no repeated blocks"
         if setup.has_batch_norm:

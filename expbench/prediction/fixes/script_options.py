@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from expbench.config.errors import Conflict
 from expbench.config.keys import updated
+from expbench.prediction.commands.jobs import hides_blocks
 from expbench.prediction.commands.records import Recorded
 from expbench.prediction.events import Operator
 from expbench.prediction.fixes.options import (
@@ -24,6 +25,7 @@ from expbench.results.prediction import Prediction
 from expbench.sweep.fixes import Shortage
 
 _PARTS, _CHUNKS = "train.microbatches", "train.loss_chunks"  # see commands.what_if
+_CHECKPOINTING = "parallelism.checkpointing"
 _BATCH_SETTINGS = {
     "transformers": ("per_device_train_batch_size", "gradient_accumulation_steps"),
     "lightning": ("the DataLoader's batch_size", "accumulate_grad_batches"),
@@ -35,6 +37,9 @@ class ScriptOptions:
     def __init__(self, shortage: Shortage, found: Recorded, base: Prediction) -> None:
         self.shortage, self._found, self._base = shortage, found, base
         self._job, self._setup = shortage.job, found.setup
+        self._edited_keys = [_PARTS, _CHUNKS]
+        if hides_blocks(self._job, self._setup):
+            self._edited_keys.append(_CHECKPOINTING)
 
     def options(self) -> Iterator[Option]:
         """Each value of a key that changes the step takes a run of the script, so there are few."""
@@ -52,12 +57,12 @@ class ScriptOptions:
             names = ["fsdp"] if job.parallelism.name == "zero1" else ["zero1", "fsdp"]
             yield SHARDING, [{"parallelism": name} for name in names]
         if not setup.recomputes and job.parallelism.checkpointing != 1:
-            yield CHECKPOINTING, [{"parallelism.checkpointing": 1}]
+            yield CHECKPOINTING, [{_CHECKPOINTING: 1}]
         if strategy != "none" and not job.script.is_started_once:
             yield RANKS, more_ranks(job)
 
     def changed(self, settings: Settings) -> Changed:
-        keys = {key: value for key, value in settings.items() if key not in (_PARTS, _CHUNKS)}
+        keys = {key: value for key, value in settings.items() if key not in self._edited_keys}
         changes = sorted({*self._job.script.changes, *keys} - {"world_size"})
         values = {"parallelism.name" if k == "parallelism" else k: x for k, x in settings.items()}
         job = updated(self._job, values | {"script.changes": changes})
@@ -90,6 +95,8 @@ class ScriptOptions:
                 f"compute the head and the loss in {chunks} checkpointed chunks of the tokens, or "
                 "with a fused linear cross-entropy"
             )
+        if _CHECKPOINTING in settings and _CHECKPOINTING in self._edited_keys:
+            yield "call each block through torch.utils.checkpoint.checkpoint"
         if "world_size" in settings and not self.shortage.batch_may_grow:
             factor = settings["world_size"] // self._job.processes
             samples = setup.microbatches * (1 if setup.has_batch_norm else setup.rows or 1)

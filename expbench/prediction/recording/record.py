@@ -5,6 +5,7 @@ parallelism and pipelines only move whole segments and their parameters, so the 
 """
 
 import logging
+import random
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -12,6 +13,7 @@ from functools import partial
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -257,11 +259,14 @@ def _keeping_torch_settings() -> Iterator[None]:
     """Building a workload seeds torch and sets its precision, and this may be a user's process."""
     matmul, convolution = torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32
     # Libraries say which GPU kernels this machine lacks, and torch logs errors that it raises.
+    disabled, states = logging.root.manager.disable, (random.getstate(), np.random.get_state())
     logging.disable(logging.ERROR)
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(disabled)
+        random.setstate(states[0])
+        np.random.set_state(states[1])
         torch.set_float32_matmul_precision(matmul)
         torch.backends.cudnn.allow_tf32 = convolution

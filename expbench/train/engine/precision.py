@@ -25,8 +25,9 @@ ATTENTION_BACKENDS = {
 
 def storage_dtype(job: Job) -> torch.dtype | None:
     """The dtype that pure_bf16 or pure_fp16 casts the model and its inputs to."""
-    has_fp32_shards = job.train.master_weights and job.parallelism.shards_parameters
-    return None if has_fp32_shards else DTYPES.get(job.train.weights_dtype or "")
+    if job.train.master_weights and job.parallelism.shards_parameters:
+        return torch.float32  # FSDP's shards are the master copy, whatever the model was built in
+    return DTYPES.get(job.train.weights_dtype or "")
 
 
 def cast_floats(model: nn.Module, dtype: torch.dtype, only_frozen: bool = False) -> None:

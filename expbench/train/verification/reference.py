@@ -52,7 +52,7 @@ class _State(NamedTuple):
 class Reference:
     def __init__(self, job: Job, device: torch.device) -> None:
         self._rounded_to = precision.storage_dtype(job) if job.has_master_copy else None
-        stored_as = None if job.has_master_copy else precision.storage_dtype(job)
+        stored_as = torch.float32 if job.has_master_copy else precision.storage_dtype(job)
         self._broadcasts_buffers = job.wraps_in_ddp
         self._job = job = updated(job, _EXACT)
         self._device = device

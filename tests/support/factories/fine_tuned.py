@@ -35,6 +35,10 @@ def without_labels(batch_size):
     return model, {"input_ids": inputs["input_ids"]}
 
 
+def built_in_bf16(batch_size):
+    return torch.nn.Linear(256, 256).bfloat16(), torch.randn(batch_size, 256).bfloat16()
+
+
 def rounds_its_master_weights(batch_size):
     """The fault that master weights exist to prevent."""
     from expbench.train.parallel.master_weights import MasterWeights
