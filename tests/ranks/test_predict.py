@@ -94,6 +94,8 @@ def test_it_agrees_with_some_published_runs_of_each_source(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     import published
 
+    # Its GPT's blocks are alike, and recording each would take ten times as long.
+    monkeypatch.setattr("expbench.prediction.recording.repeats._KNOWN_CODE", "")
     rows, predictor = published.table("steps.csv"), Predictor()
     for source in ("torchtitan", "mpt", "vtrain", "playbook", "simumax"):
         with own_hydra_state():
@@ -318,7 +320,7 @@ def test_a_huge_model_that_fails_to_build_is_not_built_again_with_weights(comman
     model = custom("huge_and_broken", file="weightless")
     status, output, errors = command("predict", *model, "hardware=h100")
     assert status == 1 and errors.count("Built once.") == 1
-    assert "weightless.py:" in output and "no attribute 'in_feature'" in output
+    assert "weightless.py:" in output and "no attribute 'in_feature'" in " ".join(output.split())
 
 
 def test_days_and_cost_follow_from_the_tokens_and_the_price(command):

@@ -70,7 +70,7 @@ def test_the_800s_lose_only_nvlink_and_say_that_they_were_not_validated():
     for full, reduced in ((h100, h800), (a100, a800)):
         assert reduced.breakdown_ms["matmul"] == pytest.approx(full.breakdown_ms["matmul"])
         assert reduced.breakdown_ms["communication"] > full.breakdown_ms["communication"]
-        assert "was fitted or checked" in reduced.warnings[-1] and not full.warnings
+        assert "has checked its profile" in reduced.warnings[-1] and not full.warnings
 
 
 def test_a_gpu_gets_its_own_profile_or_peaks_and_not_a_namesakes():
