@@ -32,9 +32,12 @@ marked = $(shell grep -rlw --include='test_*.py' 'mark\.$(1)' tests | sort)
 WORKERS ?= 3
 ONLY := $(if $(MARK),and $(MARK))
 TESTS ?= $(if $(MARK),$(call marked,$(MARK)))
+PARTS ?= parallel quiet
+parallel = $(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m "not quiet $(ONLY)" $(TESTS)
+quiet = $(BIN)/pytest -m "quiet $(ONLY)" $(TESTS) || [ $$? = 5 ]
 test: $(READY)
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist worksteal -m "not quiet $(ONLY)" $(TESTS)
-	$(BIN)/pytest -m "quiet $(ONLY)" $(TESTS) || [ $$? = 5 ]
+	$(if $(filter parallel,$(PARTS)),$(parallel))
+	$(if $(filter quiet,$(PARTS)),$(quiet))
 
 test-floor:
 	$(MAKE) test $(FLOOR) MARK=floor
