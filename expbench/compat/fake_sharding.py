@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -76,11 +77,15 @@ def _no_context(*args: Any, **kwargs: Any) -> Iterator[None]:
 
 def make_fsdp2_unit(module: nn.Module, unit_class: Any) -> None:
     """As fully_shard does, it makes the module an FSDPModule. Its settings all do nothing."""
+    module.__class__ = _unit_class(module.__class__, unit_class)  # type: ignore[arg-type]
+
+
+@cache
+def _unit_class(kind: type, unit_class: Any) -> type:
     methods = (name for name in vars(unit_class) if not name.startswith("_"))
     members = dict.fromkeys(methods, _nothing) | {"_apply": nn.Module._apply}
     members["set_requires_gradient_sync"] = _set_gradient_sync
-    kind = type(module)
-    module.__class__ = type(f"FSDP{kind.__name__}", (unit_class, kind), members)
+    return type(f"FSDP{kind.__name__}", (unit_class, kind), members)
 
 
 def _set_gradient_sync(unit: Any, requires_gradient_sync: bool, **options: Any) -> None:
