@@ -166,6 +166,22 @@ def test_with_no_isolation_at_all_the_script_is_not_started_unless_that_is_asked
     assert starts(project / "outputs") == [START] and contents(project) == before
 
 
+def test_made_up_values_do_not_reach_a_folder_that_is_really_written():
+    caches_features = (
+        "import numpy, torch; model = torch.nn.Linear(8, 8).cuda().requires_grad_(False);"
+        "numpy.save('features.npy', model(torch.ones(4, 8).cuda()).cpu().numpy())"
+    )
+    through = sys.executable, unprivileged.__file__, "namespaces"
+    words = "predict", "hardware=h100", "script.writable=.", "--", sys.executable, "-c"
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as home:
+        for each in (folder, home):
+            Path(each).chmod(0o777)
+        command, env = [*through, EXPBENCH, *words, caches_features], os.environ | {"HOME": home}
+        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
+        assert "could save them in script.writable" in " ".join(done.stdout.split()), done
+        assert not list(Path(folder).iterdir())
+
+
 def test_an_old_landlock_is_helped_with_truncation(tmp_path):
     for name in ("ours", "theirs"):
         (tmp_path / name).write_text("precious")
