@@ -11,7 +11,7 @@ from torch import Tensor
 _SAVED = "_raw_saved_"
 _saved_names: dict[type, list[str]] = {}
 
-# Each thread numbers the nodes that it creates.
+# Each thread numbers its nodes in the order in which forward creates them.
 next_node_number = torch._C._autograd._get_sequence_nr
 
 

@@ -49,12 +49,13 @@ def initialize_fsdp1(wrapper: Any, given: dict[str, Any]) -> None:
 
 def _fsdp1_units(module: nn.Module, root_only: bool = False) -> list[Any]:
     """accelerate casts each unit's flat parameter to fp32. Here that is each trained parameter."""
+    if not _is_called_by_accelerate():
+        return []
     return [
         SimpleNamespace(
             _has_params=True, _flat_param=_named(x, name), module=module, _handle=SimpleNamespace()
         )
         for name, x in module.named_parameters()
-        if _is_called_by_accelerate()
     ]
 
 

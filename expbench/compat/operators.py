@@ -11,6 +11,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
+from expbench.compat.autograd import next_node_number
+
 ITEM = torch.ops.aten._local_scalar_dense.default  # what Tensor.item and bool call
 
 
@@ -45,11 +47,6 @@ def during_backward(mode: TorchFunctionMode) -> Iterator[None]:
 
     with mock.patch.object(torch.autograd, "_engine_run_backward", run_in_mode):
         yield
-
-
-def next_node_number() -> int:
-    """Autograd numbers its nodes in the order in which forward makes them."""
-    return torch._C._autograd._get_sequence_nr()
 
 
 def is_in_custom_function() -> bool:

@@ -49,6 +49,7 @@ class Real:
 
 # Selective checkpointing saves the output of every nth matmul.
 SELECTIVE = {"selective": 1, "selective_half": 2}
+LOSS_CHUNKS = 8  # what is suggested: more save little, and cost about as much time
 
 
 class EveryNth:

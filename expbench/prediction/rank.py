@@ -80,8 +80,9 @@ class Rank:
             timeline.launch(self._costs.profile.pipeline_us / 1e6)
         if action.kind == "I":
             for segment in reversed(stage):
+                share = 1 - self._weights_share(segment)
                 for work, _ in self._costs.stretches(segment, False):
-                    timeline.run(work.share(1 - self._weights_share(segment)))
+                    timeline.run(work.share(share))
             return
         memory = timeline.memory
         memory.enter((action.stage, action.microbatch), self._is_logged(action, is_last))
@@ -173,8 +174,9 @@ class Rank:
 
     def _run_segment(self, segment: Segment, is_forward: bool, is_for_weights: bool) -> None:
         self.strategy.before(segment, is_forward)
+        share = self._weights_share(segment) if is_for_weights else 1
         for work, gradient in self._costs.stretches(segment, is_forward):
-            self.timeline.run(work.share(self._weights_share(segment)) if is_for_weights else work)
+            self.timeline.run(work.share(share) if is_for_weights else work)
             self.timeline.memory.run(work.usage, segment)
             if gradient is not None:
                 self.strategy.on_gradient(segment.parameters[gradient])

@@ -15,7 +15,7 @@ from expbench.results.facts import ModelFacts
 from expbench.results.records import RankRecord
 from expbench.script.counting import count, feeding_fetches
 from expbench.script.observer import weights
-from expbench.script.observer.calls import SEQUENCE_LAYERS
+from expbench.script.observer.calls import has_sequence_first_layer
 from expbench.script.observer.records import StepRecord
 from expbench.script.step import ScriptStep
 from expbench.script.totals import RankWork, combine
@@ -65,10 +65,9 @@ def _models(context: RankContext, step: ScriptStep) -> list[nn.Module]:
 
 def _rank_work(step: ScriptStep, models: Sequence[nn.Module]) -> RankWork:
     observer, inspected = step.observer, step.inspected
-    layers = (x for model in models for x in model.modules() if isinstance(x, SEQUENCE_LAYERS))
     calls, fetches = inspected.calls, feeding_fetches([inspected])
     return RankWork(
-        counted=count(step.timed, is_sequence_first=any(not x.batch_first for x in layers)),
+        counted=count(step.timed, is_sequence_first=has_sequence_first_layer(models)),
         parameters=weights.count_parameters(models, parameters_of(observer.updates.optimizers)),
         inputs=_values(call.checksum for call in calls),
         fetched=_values(fetch.checksum for fetch in fetches),

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from expbench.config.errors import ConfigError, Conflict
 from expbench.config.hydra.compose import Composer
 from expbench.config.keys import flatten, parse_override, spell, updated
+from expbench.config.limits import LOSS_CHUNKS
 from expbench.config.resolve import Resolved
 from expbench.config.schema import GROUPS, Job
 from expbench.config.secret_variables import SecretVariables
@@ -19,7 +20,7 @@ from expbench.sweep.progress import Progress
 from expbench.sweep.tasks import identity
 from expbench.tune.estimates import Estimator
 from expbench.tune.files import START, Candidate, Space
-from expbench.tune.space import KEYS, LOSS_CHUNKS, fixed_keys, meshes, variants
+from expbench.tune.space import KEYS, fixed_keys, meshes, variants
 
 Item = TypeVar("Item")
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from itertools import product
 
 from expbench.config.keys import flatten, spell
+from expbench.config.limits import LOSS_CHUNKS
 from expbench.config.schema import Job
 from expbench.config.stock import default_job
 from expbench.results.prediction import Traits
@@ -22,7 +23,6 @@ _LONG_SEQUENCE = 8192  # context parallelism can pay off from this length on
 _BUCKETS_MB = (1, 5, 100)  # besides the default
 _MAX_MICROBATCH_COUNTS = 5
 _WORKERS = (2, 4, 8)
-LOSS_CHUNKS = 8  # more save little, and cost about as much time
 
 
 def fixed_keys(job: Job, given: Collection[str]) -> set[str]:

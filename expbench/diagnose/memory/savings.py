@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from expbench.config.limits import LOSS_CHUNKS
 from expbench.diagnose.memory.findings import place
 from expbench.diagnose.memory.needs import Needs
 from expbench.results.memory import MemoryDiagnosis, Saving
 
 _HEADROOM = 0.9  # of the capacity: the allocator cannot fill all of it
 _MIN_SHARE_SAVED = 0.05
-_LOSS_CHUNKS = 8
 _KEPT_BY_CHECKPOINTING = 0.1  # of a transformer block's activations, its input is about this share
 _FACTORS = (2, 4, 8, 16, 32, 64)
 
@@ -89,9 +89,9 @@ def _changes(needs: Needs, limit: float | None) -> Iterator[_Change]:
     )
     yield _Change(
         "chunked_loss",
-        f"Compute the head and the loss in {_LOSS_CHUNKS} chunks, or with a fused cross-entropy",
+        f"Compute the head and the loss in {LOSS_CHUNKS} chunks, or with a fused cross-entropy",
         "at most the head's forward again",
-        lambda x: replace(x, logits=x.logits / _LOSS_CHUNKS),
+        lambda x: replace(x, logits=x.logits / LOSS_CHUNKS),
     )
     count = least(_in_microbatches)
     yield _Change(

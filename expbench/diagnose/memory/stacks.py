@@ -52,7 +52,7 @@ class Stack(NamedTuple):
     category: str | None = None  # if the stack alone settles it
     traits: frozenset[str] = frozenset()  # keys of _TRAITS, and "recomputed"
     has_python: bool = False
-    is_empty: bool = True
+    is_empty: bool = True  # makes a stack without frames unequal to every other
 
 
 class _Function(NamedTuple):

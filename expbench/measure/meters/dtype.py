@@ -9,7 +9,7 @@ import torch
 from expbench.measure.meters.operators import operator_flops
 from expbench.models.nested import tensors_in
 
-_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
+DTYPE_NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _SLOWEST_FIRST = ("torch.float64", "fp32", "tf32", "fp16", "bf16", "float8")
 _MIN_SHARE = 0.1
 
@@ -35,7 +35,7 @@ class DtypeCounter:
         self.has_fp32_cudnn |= uses_cudnn and is_fp32
         allows_tf32 = self._cudnn_tf32 if uses_cudnn else self._matmul_tf32
         is_tf32 = is_fp32 and allows_tf32 and self._device.type != "cpu"
-        kind = "float8" if dtype.itemsize == 1 else _NAMES.get(dtype, str(dtype))
+        kind = "float8" if dtype.itemsize == 1 else DTYPE_NAMES.get(dtype, str(dtype))
         self.flops["tf32" if is_tf32 else kind] += flops or 0
 
 

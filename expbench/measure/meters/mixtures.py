@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from expbench.compat.autograd import next_node_number
 from expbench.compat.dispatch import is_in_backward
-from expbench.compat.operators import during_backward, next_node_number, nodes_since
+from expbench.compat.operators import during_backward, nodes_since
 from expbench.models.finding_experts import expert_modules
 from expbench.models.nested import tensors_in
 

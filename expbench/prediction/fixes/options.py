@@ -7,6 +7,7 @@ from typing import Any
 
 from expbench.config.errors import Conflict
 from expbench.config.keys import flatten, spell, updated
+from expbench.config.limits import LOSS_CHUNKS
 from expbench.config.schema import Job
 from expbench.prediction.resolve import resolve_for
 from expbench.results.prediction import Traits
@@ -20,7 +21,6 @@ Option = tuple[str, list[Settings]]  # a name, and its levels from the mildest t
 MICROBATCHES, SHARDING, TP, OFFLOAD, RANKS = "microbatches", "sharding", "tp", "offload", "ranks"
 LOSS, CHECKPOINTING = "loss", "checkpointing"
 _RANK_FACTORS = (2, 4, 8, 16, 32, 64)
-LOSS_CHUNKS = 8
 _MICROBATCH_SIZE = "microbatch_size"  # not a key: their number also depends on a rank's batch
 _DATA_KEY, _TP_KEY = "parallelism.data", "parallelism.tp"
 _THREADS = "cluster.threads_per_rank"

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 from expbench.config.errors import Conflict
 from expbench.config.keys import updated
+from expbench.config.limits import LOSS_CHUNKS
 from expbench.prediction.commands.jobs import hides_blocks
 from expbench.prediction.commands.records import Recorded
 from expbench.prediction.events import Operator
 from expbench.prediction.fixes.options import (
     CHECKPOINTING,
     LOSS,
-    LOSS_CHUNKS,
     MICROBATCHES,
     RANKS,
     SHARDING,

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from expbench.formulas import FusedAttention, Matmul
+from expbench.measure.meters.dtype import DTYPE_NAMES
 from expbench.prediction.events import AttentionCall, MatmulCall
 
-_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _LAUNCHES_NOTHING = re.compile(r"(new_)?empty|_unsafe_view|lift_fresh|wait_tensor|_wrap_tensor")
 _READS_SHAPES = re.compile(r"(zeros|ones|full|randn?|randint)_like|new_|(fill|zero|bernoulli)_$")
 _LOOKS_UP = ("embedding", "index_select", "index", "gather", "nll_loss_forward")
@@ -94,4 +94,4 @@ def matmul_of_size(flops: int, tensors: Sequence[Tensor]) -> MatmulCall:
 
 def _dtype_name(tensor: Tensor) -> str:
     name = str(tensor.dtype).removeprefix("torch.")
-    return "float8" if name.startswith("float8") else _DTYPES.get(tensor.dtype, name)
+    return "float8" if name.startswith("float8") else DTYPE_NAMES.get(tensor.dtype, name)

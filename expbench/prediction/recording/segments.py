@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from torch import nn
 
+from expbench.compat.autograd import next_node_number
 from expbench.compat.dispatch import is_in_backward
 from expbench.compat.modules import inner_tensors
-from expbench.compat.operators import is_in_custom_function, next_node_number
+from expbench.compat.operators import is_in_custom_function
 from expbench.compat.weightless import running_node_number
 from expbench.models.leaves import leaf_modules
 from expbench.models.nested import tensors_in

@@ -1,7 +1,7 @@
 """Watching the outermost calls of a script's modules and compiled functions."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from threading import get_ident
@@ -28,11 +28,16 @@ from .tokens import Text, TokenCounter
 from .usual import UsualCall
 from .weights import checksum, local_part, weights_checksum
 
-SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)  # these are sequence-first by default
-_BATCH_AWARE_LAYERS = (*SEQUENCE_LAYERS, nn.RNNCellBase)
+_SEQUENCE_LAYERS = (nn.RNNBase, nn.MultiheadAttention)  # these are sequence-first by default
+_BATCH_AWARE_LAYERS = (*_SEQUENCE_LAYERS, nn.RNNCellBase)
 _INNER_LAYERS = (*_BATCH_AWARE_LAYERS, nn.Embedding)
 _OUTPUTS_HOOKED = 4  # how many outputs at each end of the list get a backward hook
 _CALLS_KEPT = 256  # to learn from: a script may make any number before its first step
+
+
+def has_sequence_first_layer(models: Iterable[nn.Module]) -> bool:
+    layers = (x for model in models for x in model.modules() if isinstance(x, _SEQUENCE_LAYERS))
+    return any(not x.batch_first for x in layers)
 
 
 class _Pending:

@@ -25,8 +25,9 @@ def out_of_memory_digest(results: Sequence[Result]) -> Iterator[Block]:
         yield from out_of_memory_blocks(results[0])
         return
     failed = [result for result in results if result.status == "oom"]
+    keys = varying_keys(results) if failed else []
     for result in failed[:MAX_JOBS]:
-        yield Lines([f"Job {job_name(result, varying_keys(results))} ran out of memory."])
+        yield Lines([f"Job {job_name(result, keys)} ran out of memory."])
         yield from failure_blocks(result.out_of_memory)[:1]
         yield from _what_to_change(result)
     if others := failed[MAX_JOBS:]:

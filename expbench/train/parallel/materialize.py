@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from expbench.compat.dispatch import TorchDispatchMode
 from expbench.compat.modules import reset_method
 from expbench.models.workload import Workload, WorkloadError
+from expbench.train.parallel.dtypes import at_least_fp32
 from expbench.train.parallel.parameters import call_with, local_part
 
 _UNSET_BYTE = 0xA5  # integers and booleans have no NaN
@@ -152,7 +153,7 @@ class ShardInvariantInit(TorchDispatchMode):
         # An offloaded shard is drawn where it would be without offloading.
         device = target.device_mesh.device_type if isinstance(target, DTensor) else target.device
         generator = kwargs.get("generator") or torch.Generator(device).manual_seed(seed)
-        dtype = torch.promote_types(target.dtype, torch.float32)
+        dtype = at_least_fp32(target.dtype)
         full = torch.empty(target.shape, dtype=dtype, device=device)
         func(full, *options, generator=generator)
         if isinstance(target, DTensor):

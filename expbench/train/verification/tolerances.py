@@ -12,6 +12,7 @@ from expbench.config.schema import Job
 from expbench.config.warnings import JobWarning
 from expbench.results.facts import Miss, Verification
 from expbench.results.warnings import lossy_gradients, weak_verification
+from expbench.train.parallel.dtypes import at_least_fp32
 
 ByRank = Sequence[Mapping[str, float]]  # an error for each parameter that each rank holds
 
@@ -151,7 +152,7 @@ def relative_error(found: Tensor, expected: Tensor, floor: float) -> float:
 
 
 def norm(tensor: Tensor) -> float:
-    wide = torch.promote_types(tensor.dtype, torch.float32)
+    wide = at_least_fp32(tensor.dtype)
     return torch.linalg.vector_norm(tensor.detach().to(wide)).item()
 
 

@@ -216,7 +216,7 @@ class _Comparison:
     def _broadcast(
         self, info: _ParameterInfo, tensor: Tensor | None, source: int, upcast: bool = False
     ) -> Tensor:
-        dtype = torch.promote_types(info.meta.dtype, torch.float32) if upcast else info.meta.dtype
+        dtype = at_least_fp32(info.meta.dtype) if upcast else info.meta.dtype
         buffer = torch.zeros(info.meta.shape, dtype=dtype, device=self._device)
         if dist.get_rank() == source and tensor is not None:
             buffer.copy_(tensor.detach())

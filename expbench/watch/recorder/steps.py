@@ -6,7 +6,7 @@ from time import perf_counter, thread_time, time
 from typing import Any, NamedTuple
 
 from ...script.observer import Observer, weights
-from ...script.observer.calls import SEQUENCE_LAYERS
+from ...script.observer.calls import has_sequence_first_layer
 from ...script.observer.records import StepRecord
 from .. import layout
 from .device import ACCELERATORS, NAN, Accelerator, CountReader, ForwardTime
@@ -148,8 +148,7 @@ class Steps:
         self._has_models = bool(models)
         groups = (x for each in self._observer.updates.optimizers for x in each.param_groups)
         optimized = [x for group in groups for x in group["params"]]
-        layers = (x for model in models for x in model.modules() if isinstance(x, SEQUENCE_LAYERS))
-        self._work.is_sequence_first = any(not x.batch_first for x in layers)
+        self._work.is_sequence_first = has_sequence_first_layer(models)
         devices = {x.device for x in (*optimized, *(x for m in models for x in m.parameters()))}
         device = min(devices, key=lambda x: (x.type in ("cpu", "meta"), str(x)), default=None)
         facts = {

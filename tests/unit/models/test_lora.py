@@ -15,19 +15,12 @@ from expbench.sweep.plan import blank_result
 from expbench.train.engine.build import build_workload
 from expbench.train.meters.flops import count_flops
 from expbench.train.parallel.materialize import materialize
+from support.factories.fine_tuned import SHAPE
 from support.jobs import custom, hf
 from support.planning import job_and_warnings, resolved_job
 
 peft = pytest.importorskip("peft")
 
-SHAPE = {
-    "vocab_size": 96,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-}
 RANK = "model.lora.rank=4"
 
 
@@ -122,7 +115,7 @@ def test_a_frozen_vision_tower_gets_no_adapters(tmp_path):
 )
 def test_what_cannot_be_adapted_is_refused(tmp_path, model_type, keys, message):
     with pytest.raises(ConfigError, match=message):
-        model = hf(tmp_path, model_type=model_type, head_dim=8, **SHAPE)
+        model = hf(tmp_path, model_type=model_type, **SHAPE)
         build_workload(resolved_job(*model, RANK, *keys.split()))
 
 

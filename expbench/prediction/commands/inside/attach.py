@@ -11,7 +11,7 @@ from expbench.script.imports import after_import
 from expbench.script.isolation.renaming import copy_where_renaming_fails
 from expbench.script.trackers import keep_runs_local
 
-_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # at the default, collecting takes a fifth of the time
+_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000  # a recording makes many objects and frees few
 _OUTSIDE = "expbench stopped a Python that was started outside of the command that it predicts."
 
 

@@ -29,7 +29,7 @@ from expbench.prediction.events import (
 from expbench.script.changes.fused_optimizer import FUSABLE
 from expbench.script.checking.places import running_framework
 from expbench.script.counting import Counted, count
-from expbench.script.observer.calls import SEQUENCE_LAYERS
+from expbench.script.observer.calls import has_sequence_first_layer
 from expbench.script.observer.records import StepRecord
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
@@ -56,7 +56,7 @@ def summarize(
     input_sizes: set[int],
 ) -> Recorded:
     log, modules = script.tracer.log, [x for model in models.called for x in model.modules()]
-    counted = _count(recorded, step, len(microbatches), modules)
+    counted = _count(recorded, step, len(microbatches), list(models.called))
     if (gpu := script.request.gpu) and gpu.has_tf32:
         _run_convolutions_in_tf32(log.segments)
     segments, dtype = log.segments, _matmul_dtype(log.segments)
@@ -106,10 +106,10 @@ def summarize(
 
 
 def _count(
-    recorded: Microbatch, step: StepRecord, microbatches: int, modules: Sequence[nn.Module]
+    recorded: Microbatch, step: StepRecord, microbatches: int, models: Sequence[nn.Module]
 ) -> Counted:
     """Of the recorded microbatch. Only the whole step can be compared with what a loader gave."""
-    is_sequence_first = any(isinstance(x, SEQUENCE_LAYERS) and not x.batch_first for x in modules)
+    is_sequence_first = has_sequence_first_layer(models)
     own = count([StepRecord(recorded.calls)], is_sequence_first)
     whole = count([step], is_sequence_first)
     if own.samples or not whole.samples:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from expbench.compat import fake_sharding
+from expbench.measure.meters.dtype import DTYPE_NAMES
 from expbench.models.nested import map_tensors
 from expbench.script.imports import after_import
 
-_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _DATA_PARALLEL = (
     "nn.DataParallel over several GPUs is not modelled: predict it with world_size=1, or use DDP."
 )
@@ -162,8 +162,8 @@ class Wrappers:
                     partial(_cast_inputs, param_dtype), with_kwargs=True
                 )
         self.modules += modules
-        settings["param_dtype"] = _DTYPES.get(param_dtype)
-        settings["reduce_dtype"] = _DTYPES.get(settings["reduce_dtype"])
+        settings["param_dtype"] = DTYPE_NAMES.get(param_dtype)
+        settings["reduce_dtype"] = DTYPE_NAMES.get(settings["reduce_dtype"])
         # The first unit is a block. The root and the head are often set up differently.
         self.settings = settings | self.settings
         self.settings["wrap"] = "blocks" if has_units or len(self.modules) > 1 else "root"
