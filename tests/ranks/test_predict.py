@@ -89,6 +89,18 @@ def test_it_agrees_with_a_real_h100_that_was_not_fitted(predicted):
         assert ours.mfu * ours.step_ms == pytest.approx(mfu * step_ms, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("precision", "casts", "tflops"), [("fp32", True, 989), ("bf16", False, 67)]
+)
+def test_mfu_is_of_the_dtype_that_a_model_chooses_itself(predicted, precision, casts, tflops):
+    """The peaks are those of NVIDIA's datasheet."""
+    job = f"model.args.casts={casts} train.precision={precision} train.batch_size=8192"
+    model = custom("own_autocast", file="uneven")
+    (ours,) = predicted(*model, job, "parallelism=single hardware=h100")
+    achieved = ours.flops_per_step / ours.step_ms / 1e9
+    assert ours.mfu == pytest.approx(achieved / tflops, rel=0.01) and ours.mfu < 1
+
+
 @pytest.mark.skipif("EXPBENCH_MEASUREMENTS" not in os.environ, reason="needs published runs")
 def test_it_agrees_with_some_published_runs_of_each_source(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 
 from expbench.formulas import FusedAttention, Matmul
-from expbench.measure.meters.dtype import DTYPE_NAMES
-from expbench.prediction.events import AttentionCall, MatmulCall
+from expbench.measure.meters.dtype import DTYPE_NAMES, main_dtype
+from expbench.prediction.events import AttentionCall, MatmulCall, Segment
 
 _LAUNCHES_NOTHING = re.compile(r"(new_)?empty|_unsafe_view|lift_fresh|wait_tensor|_wrap_tensor")
 _READS_SHAPES = re.compile(r"(zeros|ones|full|randn?|randint)_like|new_|(fill|zero|bernoulli)_$")
@@ -90,6 +91,15 @@ def matmul_of_size(flops: int, tensors: Sequence[Tensor]) -> MatmulCall:
     first = next((each for each in tensors if each.is_floating_point()), None)
     dtype = "fp32" if first is None else _dtype_name(first)
     return MatmulCall(flops / Matmul(1, side, side, side).flops, side, side, side, dtype)
+
+
+def dtype_for_mfu(segments: Sequence[Segment]) -> str | None:
+    """By the rule of a real run, since a model may turn autocast on or off itself."""
+    flops = Counter[str]()
+    for event in (event for segment in segments for event in segment.forward):
+        if isinstance(work := getattr(event, "work", None), MatmulCall):
+            flops[work.dtype] += round(work.flops)
+    return main_dtype(flops)
 
 
 def _dtype_name(tensor: Tensor) -> str:

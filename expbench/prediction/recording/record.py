@@ -35,6 +35,7 @@ from expbench.prediction.recording.accelerator import gpu_kernels
 from expbench.prediction.recording.build import build_without_weights
 from expbench.prediction.recording.draws import DrawingTracer, Draws
 from expbench.prediction.recording.fusion import fuse_segments
+from expbench.prediction.recording.operators import dtype_for_mfu
 from expbench.prediction.recording.random_work import record_random_work
 from expbench.prediction.recording.repeats import Repeats
 from expbench.prediction.recording.segments import SegmentLog, trained_layers
@@ -129,13 +130,14 @@ class _Recorder:
         if job.compiler.backend == "inductor":
             fuse_segments(segments, self._plan.compiles_root)
         self._log.separate_caches()
+        restored = repeats.restore(segments)
         return Recording(
-            repeats.restore(segments),
+            restored,
             update,
             batch_bytes=sum(each.nbytes for each in tensors_in(batch)),
             buffer_bytes=buffer_bytes,
             tokens_per_sample=workload.tokens_per_sample,
-            compute_dtype=compute_dtype,
+            compute_dtype=dtype_for_mfu(restored) or compute_dtype,
             knows_flops=watchers.knows_flops,
             has_own_step=workload.step is not None,
             caveats=list(dict.fromkeys([*self._caveats_of(model, segments), *watchers.caveats])),

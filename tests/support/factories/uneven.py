@@ -62,3 +62,15 @@ def stack(batch_size, kind):
 
 def recycling(batch_size):
     return Recycling(WIDTH, WIDTH, bias=False), torch.randn(batch_size, WIDTH, requires_grad=True)
+
+
+class OwnAutocast(nn.Linear):
+    def forward(self, x):
+        with torch.autocast("cuda", torch.bfloat16, enabled=self.casts):
+            return super().forward(x).float().square().mean()
+
+
+def own_autocast(batch_size, casts):
+    model = OwnAutocast(8192, 8192, bias=False)
+    model.casts = casts
+    return model, torch.randn(batch_size, 8192, requires_grad=True)

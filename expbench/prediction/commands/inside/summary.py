@@ -26,6 +26,7 @@ from expbench.prediction.events import (
     Segment,
     Update,
 )
+from expbench.prediction.recording.operators import dtype_for_mfu
 from expbench.script.changes.fused_optimizer import FUSABLE
 from expbench.script.checking.places import running_framework
 from expbench.script.counting import Counted, count
@@ -93,7 +94,7 @@ def summarize(
         batch_bytes=0,
         buffer_bytes=recorded.resident_bytes,
         tokens_per_sample=None,
-        compute_dtype=dtype,
+        compute_dtype=dtype_for_mfu(segments) or dtype,
         knows_flops=watchers.knows_flops,
         has_own_step=False,
         caveats=list(dict.fromkeys(caveats)),
