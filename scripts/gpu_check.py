@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).absolute().parents[1]
+NCCL_TESTS = ROOT / "tests/ranks/test_gpu_ranks.py"
 TIME_LIMIT_S = 570
 STOP_TIMEOUT_S = 5
 GPU_TOOLS = ("nvidia-smi", "rocm-smi", "amd-smi", "xpu-smi")
@@ -153,27 +154,34 @@ def predicted_against_measured(session: Session, log_name: str, result: dict[str
     return text
 
 
-def pytest(session: Session, name: str, file: str, marks: str, workers: int) -> str:
+def pytest(session: Session, name: str, files: list[Path], marks: str, workers: int) -> str:
     processes = 0 if session.on_cpu else min(workers, os.cpu_count() or 1)
     options = ["-v", "-rfEP", f"-n{processes}", "-m", marks, "--durations=10"]
-    options += ["-p", "no:cacheprovider", f"--basetemp={name}"]
-    printed = session.run(name, "-m", "pytest", ROOT / "tests/ranks" / file, *options)
+    # A run that is out of time may be killed before its summary.
+    options += ["--instafail", "-p", "no:cacheprovider", f"--basetemp={name}"]
+    printed = session.run(name, "-m", "pytest", *files, *options)
     ending = printed.splitlines()[-1].strip("= ")
     require(session.on_cpu or "passed" in ending, "every test was skipped")
     return ending
 
 
+def files_for_one_gpu() -> list[Path]:
+    """Only those with the marker: others may import what the machine lacks."""
+    files = sorted((ROOT / "tests").rglob("test_*.py"))
+    return [file for file in files if file != NCCL_TESTS and "mark.gpu" in file.read_text()]
+
+
 def gpu_tests(session: Session) -> str:
-    return pytest(session, "gpu_tests", "test_gpu.py", "not quiet", workers=8)
+    return pytest(session, "gpu_tests", files_for_one_gpu(), "gpu and not quiet", workers=8)
 
 
 def exclusive_gpu_tests(session: Session) -> str:
     """These time the GPU or fill its memory, so they run one at a time."""
-    return pytest(session, "exclusive_gpu_tests", "test_gpu.py", "quiet", workers=0)
+    return pytest(session, "exclusive_gpu_tests", files_for_one_gpu(), "gpu and quiet", workers=0)
 
 
 def nccl_tests(session: Session) -> str:
-    return pytest(session, "nccl_tests", "test_gpu_ranks.py", "gpu", workers=5)
+    return pytest(session, "nccl_tests", [NCCL_TESTS], "gpu", workers=5)
 
 
 def tune(session: Session) -> str:
@@ -346,7 +354,7 @@ def install(folder: Path, wheels: Path) -> Path:
     python = folder / "bin/python"
     offline = ["--quiet", "--no-index", "--find-links", str(wheels)]
     if subprocess.run(
-        [python, "-m", "pip", "install", *offline, f"{ROOT}[float8,test]"]
+        [python, "-m", "pip", "install", *offline, f"{ROOT}[float8,lora,test]"]
     ).returncode:
         raise CheckFailed(f"Cannot install expbench offline: add the missing wheels to {wheels}.")
     return python

@@ -1,6 +1,7 @@
 """Running a model with no data and no other ranks: fake tensors, and a fake process group."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -38,8 +39,10 @@ def fake_process_group(ranks: int) -> Iterator[None]:
 def replacing_kernels(key: str, kernels: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
     """Replaces aten operators at a dispatch key. That also reaches a checkpoint's recomputation."""
     with _scoped_library("aten", "IMPL") as library:
-        for name, kernel in kernels.items():
-            library.impl(name, kernel, key)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, key)
         yield
 
 

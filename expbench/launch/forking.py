@@ -40,11 +40,13 @@ class Preloader:
         if job.compiler.backend and job.device == "cpu":  # on a GPU, it may initialize the device
             modules.append("expbench.compat.backends")
         self.preload(modules)
-        if job.device == "cpu" or job.script.command:  # a command starts a new Python
+        # Wherever there is a GPU, torch's optimizers call CUDA even for weights on the CPU.
+        device = "cuda" if job.device == "cpu" and _has_cuda() else job.device
+        if device == "cpu" or job.script.command:  # a command starts a new Python
             return "fork"
-        if job.device not in self._can_use:
-            self._can_use[job.device] = child_can_use(job.device)
-        return "fork" if self._can_use[job.device] else "spawn"
+        if device not in self._can_use:
+            self._can_use[device] = child_can_use(device)
+        return "fork" if self._can_use[device] else "spawn"
 
     def preload(self, modules: Sequence[str]) -> None:
         if self._imported.issuperset(modules):
@@ -59,6 +61,10 @@ class Preloader:
         gc.enable()
         self._imported.update(modules)
         self._can_use.clear()
+
+
+def _has_cuda() -> bool:
+    return "torch" in sys.modules and sys.modules["torch"].cuda.is_available()
 
 
 def child_can_use(device: str) -> bool:

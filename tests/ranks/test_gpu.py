@@ -299,3 +299,8 @@ def test_counting_a_scripts_work_never_waits_for_the_gpu(job_of):
 def test_the_peak_is_that_of_a_datasets_longest_batch(job_of):
     result = job_of(GPU, *custom("rarely_long", file="objectives"), "world_size=1")
     assert result.memory.peak_bytes > 2 * 8 * 2048 * 500 * 4
+
+
+def test_a_cpu_job_runs_after_an_import_has_initialized_cuda(job_of):
+    job_of(GPU, "model=hf_gpt2", "model.size=tiny", "world_size=1")
+    job_of(*custom("mlp"), "device=cpu", "world_size=1")

@@ -15,9 +15,19 @@ from expbench.models.nested import map_tensors
 # CUDA's autocast runs these in fp32, and the CPU's leaves them alone: see torch.amp's reference.
 _IN_FP32 = (
     *("layer_norm", "group_norm", "rms_norm", "softmax.int", "log_softmax.int", "softplus"),
-    *("exp", "log", "rsqrt", "reciprocal", "pow.Tensor_Scalar"),
+    *("exp", "expm1", "log", "log2", "log10", "log1p", "logsumexp", "rsqrt", "reciprocal"),
+    *("pow.Tensor_Scalar", "pow.Tensor_Tensor", "cosine_similarity"),
+    *(f"upsample_{mode}" for mode in ("nearest1d", "nearest2d", "nearest3d", "bicubic2d")),
+    *(f"upsample_{mode}" for mode in ("linear1d", "bilinear2d", "trilinear3d")),
 )
 _TAKE_A_DTYPE = ("softmax.int", "log_softmax.int")
+_ACCUMULATE_IN_FP32 = ("sum", "sum.dim_IntList", "cumsum", "linalg_vector_norm")
+# The CPU's runs these in fp32, and CUDA's does not. Its cross_entropy casts only after the softmax.
+_NOT_CAST = (
+    *("cross_entropy_loss", "reflection_pad1d", "reflection_pad2d"),
+    *("replication_pad1d", "replication_pad2d", "replication_pad3d"),
+    *("avg_pool3d", "max_pool3d", "adaptive_avg_pool3d", "adaptive_max_pool3d"),
+)
 _MAX_FLASH_WIDTH = 256
 
 
@@ -29,12 +39,16 @@ def gpu_kernels(attention: str) -> Iterator[None]:
         "rms_norm": _rms_norm,
         "dropout": _dropout,
     }
-    in_fp32 = {name: partial(_in_fp32, name) for name in _IN_FP32}
-    in_fp32["einsum"] = partial(_cast_and_call, torch.ops.aten.einsum.default, None)
+    autocast: dict[str, Callable[..., Any]] = {
+        **{name: partial(_in_fp32, name) for name in _IN_FP32},
+        **{name: partial(_accumulate_in_fp32, name) for name in _ACCUMULATE_IN_FP32},
+        **dict.fromkeys(_NOT_CAST, torch.library.fallthrough_kernel),
+        "einsum": partial(_cast_and_call, torch.ops.aten.einsum.default, None),
+    }
     with (
         cuda_autocast_on_cpu(),
         replacing_kernels("AutogradCPU", fused),
-        replacing_kernels("AutocastCPU", in_fp32),
+        replacing_kernels("AutocastCPU", autocast),
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
     ):
         yield
@@ -83,9 +97,22 @@ def _dropout(hidden: Tensor, p: float, train: bool) -> Tensor:
     return torch.native_dropout(hidden, p, train)[0] if train and p else hidden
 
 
-def _in_fp32(name: str, *args: Any, **kwargs: Any) -> Any:
+def _operator(name: str) -> Callable[..., Any]:
     packet, _, overload = name.partition(".")
-    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+def _accumulate_in_fp32(
+    name: str, hidden: Tensor, *args: Any, dtype: torch.dtype | None = None
+) -> Tensor:
+    if dtype is None and hidden.dtype in (torch.float16, torch.bfloat16):
+        dtype = torch.float32
+    with torch.autocast("cpu", enabled=False):
+        return _operator(name)(hidden, *args, dtype=dtype)
+
+
+def _in_fp32(name: str, *args: Any, **kwargs: Any) -> Any:
+    operator = _operator(name)
     if name in _TAKE_A_DTYPE and len(args) > 2 and args[2] is not None:
         with torch.autocast("cpu", enabled=False):
             return operator(*args)

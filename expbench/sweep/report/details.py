@@ -28,14 +28,15 @@ def detail_lines(result: Result) -> Iterator[str]:
         return
     model, compiled = result.model, result.compile
     flops = f", {figure(model.flops_per_step / 1e9)} GFLOP per step" if model.flops_per_step else ""
-    shapes = ", ".join(" x ".join(map(str, shape)) for shape in model.input_shapes or ())
+    shapes = ", ".join(" x ".join(map(str, shape)) for shape in model.input_shapes or () if shape)
     count = "an unknown number of" if model.parameters is None else f"{model.parameters:,}"
     active = f" ({model.active_parameters:,} active)" if model.active_parameters else ""
     trained = f" ({model.trained_parameters:,} trained)" if model.trained_parameters else ""
     inputs = f"; inputs {shapes}" if shapes else ""
     yield f"Model: {count} parameters{active}{trained}{flops}{inputs}"
     phases = {name: ms for name, ms in vars(result.phases_ms).items() if ms is not None}
-    yield "Phases: " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in phases.items())
+    if len(phases) > 1:
+        yield "Phases: " + ", ".join(f"{name} {figure(ms)} ms" for name, ms in phases.items())
     steps = counted(len(result.launches[0].step_ms), "timed step")
     median = f"; the median step takes {figure(result.step_ms.median)} ms" if result.step_ms else ""
     yield f"Measured: {counted(len(result.launches), 'launch')} of {steps}{median}"

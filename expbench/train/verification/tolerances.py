@@ -41,12 +41,16 @@ class Tolerances:
     floor: float
     rounding: torch.dtype
     is_lossy: bool
+    is_offloaded: bool
     parameter: float = _PARAMETER_TOLERANCE
 
-    def least_movement(self, weight: Tensor) -> float:
-        """The size of update at which the tolerance equals one rounding error of the weight."""
+    def least_movement(self, weight: Tensor, updates: int = 1) -> float:
+        """The size of update at which the tolerance equals the weight's rounding error.
+
+        An offloaded optimizer runs on the CPU, which rounds each update otherwise than a GPU.
+        """
         eps = torch.finfo(weight.dtype).eps if weight.is_floating_point() else 0
-        return eps * norm(weight) / self.parameter
+        return (updates if self.is_offloaded else 1) * eps * norm(weight) / self.parameter
 
     def gradient_floors(self, gradients: Mapping[str, Tensor]) -> dict[str, float]:
         squares = sum(norm(gradient) ** 2 for gradient in gradients.values())
@@ -64,7 +68,7 @@ def tolerances(job: Job, compute_dtype: str, routes: bool = False) -> Tolerances
     coarsest = [name for name in _BY_DTYPE if name in used][-1]
     reduces = options.uses_ddp and not options.skips_collectives
     is_lossy = reduces and options.comm_hook != "none" and job.train.mode != "forward"
-    limits = Tolerances(*_BY_DTYPE[coarsest], is_lossy)
+    limits = Tolerances(*_BY_DTYPE[coarsest], is_lossy, options.offload)
     if routes and limits.rounding == torch.float16:
         # It sends so few tokens to another expert that a trial at its own rounding may send none.
         return replace(limits, rounding=torch.bfloat16)

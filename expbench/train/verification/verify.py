@@ -167,7 +167,7 @@ class _Comparison:
             {
                 name: max(
                     norm(weights[name] - initial),
-                    self._tolerances.least_movement(initial),
+                    self._tolerances.least_movement(initial, number),
                 )
                 for name, initial in self._initial.items()
             }

@@ -98,6 +98,10 @@ def _confirmed(
         return None
     added_ms = float(added["step"])
     cause: Cause | None = "data" if phase == "data" else None
+    # A host waits for a slow device in whichever phase first reads from it.
+    on_device, on_host = (now[x] - work * before[x] for x in ("device_forward_ms", "forward_ms"))
+    if 3 * on_device >= added_ms / 2 and on_device >= 2 * on_host:  # forward is a third of the work
+        phase, cause = None, "compute"
     return Fault("slowdown", interval, added_ms * interval.length, [], phase, cause, usual["step"])
 
 
@@ -107,8 +111,8 @@ def _medians(job: JobSteps, steps: Array) -> Medians:
 
 
 def _merged(faults: list[Fault]) -> Iterator[Fault]:
-    for phase in dict.fromkeys(fault.phase for fault in faults):
-        same = [fault for fault in faults if fault.phase == phase]
+    for key in dict.fromkeys((fault.phase, fault.cause) for fault in faults):
+        same = [fault for fault in faults if (fault.phase, fault.cause) == key]
         yield replace(
             min(same, key=lambda fault: fault.interval),
             interval=span([fault.interval for fault in same]),

@@ -73,6 +73,8 @@ def _slowdown(fault: Fault, job: JobSteps) -> tuple[str, str]:
         f"steps have slowed down from {figure(fault.usual_ms)} ms to "
         f"{figure(fault.usual_ms + fault.ms_per_step)} ms for the same work"
     )
+    if fault.cause == "compute":
+        return f"{what}, on the GPU", "Look for another process on it, or throttling."
     if fault.phase is None:
         return f"{what}, in several phases", "Look for other load on the nodes, or throttling."
     what += f", {_WHERE[fault.phase]}"

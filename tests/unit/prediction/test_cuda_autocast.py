@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -96,3 +97,47 @@ def test_an_earlier_decorator_is_judged_by_its_dtype_and_reported():
     with cuda_autocast_on_cpu(lambda: guesses.append(1)), torch.autocast("cpu", FP16):
         assert (enabled(), disabled()) == (BF16, FP32)
     assert len(guesses) == (0 if torch.cuda.is_available() else 2)
+
+
+def dtypes_under_autocast(function, device):
+    """Of its result for a bf16 image, and of the tensors of that size that it saves."""
+    image, saved = torch.ones(2, 4, 6, 6, dtype=BF16, device=device, requires_grad=True), set()
+
+    def note(tensor):
+        if tensor.is_floating_point() and tensor.numel() >= image.numel():
+            saved.add(tensor.dtype)
+
+    with torch.autocast("cuda", BF16), torch.autograd.graph.saved_tensors_hooks(note, print):
+        return function(image).dtype, saved
+
+
+CUDAS_RULES = {
+    "cross_entropy": (
+        lambda x: F.cross_entropy(x.view(48, 6), x.new_zeros(48, dtype=torch.int64)),
+        (FP32, {BF16, FP32}),
+    ),
+    "softmax": (lambda x: x.softmax(1), (FP32, {FP32})),
+    "layer_norm": (lambda x: F.layer_norm(x, [6]), (FP32, {FP32})),
+    "sum": (lambda x: x.sum(1), (FP32, set())),
+    "sum_in_bf16": (lambda x: x.sum(dtype=BF16), (BF16, set())),
+    "cumsum": (lambda x: x.cumsum(1), (FP32, set())),
+    "normalize": (F.normalize, (FP32, {BF16, FP32})),
+    "log1p": (torch.log1p, (FP32, {FP32})),
+    "nearest": (lambda x: F.interpolate(x, scale_factor=2), (FP32, set())),
+    "bilinear": (lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"), (FP32, set())),
+    "reflect": (lambda x: F.pad(x, (1, 1, 1, 1), mode="reflect"), (BF16, {BF16})),
+    "max_pool3d": (lambda x: F.max_pool3d(x, 2), (BF16, {BF16})),
+}
+
+
+@pytest.mark.parametrize("name", CUDAS_RULES)
+def test_operators_follow_cudas_rules(name):
+    function, expected = CUDAS_RULES[name]
+    with gpu_kernels("auto"):
+        assert dtypes_under_autocast(function, "cpu") == expected
+
+
+@pytest.mark.gpu
+def test_those_are_cudas_rules():
+    found = {name: dtypes_under_autocast(f, "cuda") for name, (f, _) in CUDAS_RULES.items()}
+    assert found == {name: expected for name, (_, expected) in CUDAS_RULES.items()}

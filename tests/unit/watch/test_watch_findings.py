@@ -144,6 +144,15 @@ def test_a_slow_accelerator_shows_in_its_own_times(only):
     only(job, "straggler", 2, 150)
 
 
+def test_a_host_that_waits_for_a_slower_gpu_is_not_blamed(only):
+    """As nanoGPT on an H100 that other processes began to use: it waits in loss.item()."""
+    job = Job(1, device="cuda:0")
+    job["other_ms"][:, 150:] += 50
+    job["device_forward_ms"][:, :150], job["device_forward_ms"][:, 150:] = 7, 23
+    finding = only(job, "slowdown", 0, 150)
+    assert (finding.phase, finding.cause) == (None, "compute") and "on the GPU" in finding.message
+
+
 @pytest.mark.parametrize("phase", ["data", "forward", "other"])
 @pytest.mark.parametrize(("ranks", "last"), [(1, None), (4, 199)])
 def test_a_slowdown_names_its_phase(only, phase, ranks, last):
