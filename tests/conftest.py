@@ -61,6 +61,17 @@ def pytest_runtest_setup(item):
             (pytest.fail if is_required else pytest.skip)(f"needs {what}")
 
 
+@pytest.fixture(autouse=True)
+def _wide_terminal(monkeypatch):
+    """So that a test finds a sentence on one line. Those of the layout use `piped`."""
+    monkeypatch.setenv("COLUMNS", "2000")
+
+
+@pytest.fixture
+def piped(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
+
+
 @pytest.fixture(scope="session")
 def _warm_cluster():
     cluster = WarmCluster()

@@ -1,5 +1,6 @@
 """Planning `expbench ab`: a sweep of two jobs, A and B, which take turns."""
 
+import shlex
 from collections.abc import Sequence
 
 from expbench.ab.kind import AbKind
@@ -7,6 +8,7 @@ from expbench.config.errors import ConfigError
 from expbench.config.hydra.compose import Composer, sweep_directory
 from expbench.config.keys import parse_override
 from expbench.config.schema import Job
+from expbench.config.secret_variables import hidden_in_override
 from expbench.launch.clusters.slurm.allocation import is_submitted
 from expbench.results.manifest import RootDirectory
 from expbench.sweep.command import Command, with_sweep_dir
@@ -32,6 +34,8 @@ class AbCommand(Command):
             if key in EXTENSION_KEYS or key.startswith(("hydra.", "hydra/")):
                 raise ConfigError(f"{key} holds for both sides: put it after A and B.")
         shared = with_sweep_dir(shared)
+        typed = (shlex.join(map(hidden_in_override, side)) for side in sides)
+        self._words = ["ab", *typed, *shared]
         self._sides = [_with_defaults(composer, _merged(shared, side), limit) for side in sides]
         super().__init__(composer, self._sides[0], progress)
         self._planner = Planner(is_paired=True)
@@ -50,7 +54,7 @@ class AbCommand(Command):
         self._check_pair()
         warn_if_too_large(self._jobs)
         if not self._print_if_dry_run():
-            self._claim("hydra.sweep.dir")
+            self._claim("hydra.sweep.dir", self._words)
             self._run(pair)
 
     def _check_pair(self) -> None:

@@ -1,8 +1,12 @@
-"""The folder of `expbench ab`, and its launch policy."""
+"""The folder of `expbench ab`, its launch policy and its report."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
+from expbench.ab.report import ab_document, compare_sides
 from expbench.compare.questions import Question, ab_questions
+from expbench.report.document import Document
+from expbench.results.schema import Result
 from expbench.sweep.history import JobHistory
 from expbench.sweep.kind import Kind
 from expbench.sweep.plan import PlannedJob
@@ -17,6 +21,16 @@ class AbKind(Kind):
 
     def policy(self, jobs: Sequence[PlannedJob], progress: Progress) -> Policy:
         return AbUntilSettled(self.options["limit"], progress.unsettled)
+
+    def ordered(self, results: Sequence[Result]) -> Sequence[Result]:
+        return results
+
+    def document(
+        self, results: Sequence[Result], folder: Path, explained: Collection[str] = ()
+    ) -> Document:
+        return ab_document(
+            results, compare_sides(results, self.options["limit"]), folder, explained
+        )
 
 
 class AbUntilSettled(UntilSettled):

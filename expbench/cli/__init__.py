@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 from importlib import import_module
 from pathlib import Path
 
@@ -13,23 +12,16 @@ from expbench.config.errors import ConfigError, is_disk_full
 from expbench.sweep.exits import BAD_INPUT, INTERRUPTED, JOB_FAILED, OK
 from expbench.sweep.signals import interrupt_on_signals
 
-# Maps each subcommand to the module of this package that defines a function of that name.
+# Each subcommand's module in this package, and its function there.
 _SUBCOMMANDS = {
-    "report": "folders",
-    "status": "folders",
-    "resume": "folders",
-    "cancel": "folders",
-    "doctor": "doctor",
-    "analyze": "analyze",
-    "compare": "compare",
-    "ab": "ab",
-    "predict": "predict",
-    "calibrate": "calibrate",
-    "tune": "tune",
-    "export": "export",
-    "watch": "watch",
-    "trace": "watch",
+    "list": "runs:list_runs",
+    **{name: f"folders:{name}" for name in ("report", "status", "resume", "cancel")},
+    **{name: f"{name}:{name}" for name in ("doctor", "analyze", "compare", "ab", "predict")},
+    **{name: f"{name}:{name}" for name in ("calibrate", "tune", "export", "watch")},
+    "trace": "watch:trace",
 }
+_MEASURE = "To measure a command, put `--` before it: expbench -- python train.py"
+_OTHER_NAMES = {"ls": "list", "runs": "list", "diff": "compare", "stop": "cancel"}
 _TAKE_OVERRIDES = {"doctor", "ab", "predict", "calibrate", "tune"}
 
 
@@ -65,9 +57,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _dispatch(argv: Sequence[str]) -> int:
     first = argv[0] if argv else ""
     if first in _SUBCOMMANDS:
-        return getattr(import_module(f"expbench.cli.{_SUBCOMMANDS[first]}"), first)(argv[1:])
-    if first.isalpha() and (close := get_close_matches(first.lower(), _SUBCOMMANDS, n=1)):
-        raise ConfigError(f"{first} is not a command. Did you mean `expbench {close[0]}`?")
+        module, _, function = _SUBCOMMANDS[first].partition(":")
+        return getattr(import_module(f"expbench.cli.{module}"), function)(argv[1:])
+    if first and "=" not in first and first[0] not in "-+~":  # so it is no override and no flag
+        raise ConfigError(f"{first} is not a command. {_what_was_meant(first)}")
     own = argv[: argv.index("--")] if "--" in argv else argv
     if {"-sc", "--shell-completion"} & set(own) and "COMP_LINE" in os.environ:
         typed = os.environ["COMP_LINE"].split(" ")[1:]
@@ -81,6 +74,20 @@ def _dispatch(argv: Sequence[str]) -> int:
         print(f"expbench {metadata.version('expbench')}")
         return OK
     return import_module("expbench.cli.app").main(argv)
+
+
+def _what_was_meant(word: str) -> str:
+    from difflib import get_close_matches
+
+    name = Path(word).name.lower()
+    if name in ("help", "version"):
+        return f"Did you mean `expbench --{name}`?"
+    if name.startswith(("python", "torchrun", "accelerate")) or name.endswith((".py", ".sh")):
+        return _MEASURE
+    names = {**{name: name for name in _SUBCOMMANDS}, **_OTHER_NAMES}
+    if close := get_close_matches(name, names, n=1) if name != "run" else None:
+        return f"Did you mean `expbench {names[close[0]]}`?"
+    return f"A setting is written KEY=VALUE, and `expbench --help` lists the commands. {_MEASURE}"
 
 
 def _print_error(text: str) -> None:

@@ -7,18 +7,16 @@ from collections.abc import Sequence
 from contextlib import nullcontext, redirect_stdout
 
 from expbench.ab.command import AbCommand
-from expbench.cli.compare import add_gate_flag, show_comparison
-from expbench.cli.output import add_output_flags
-from expbench.compare import comparison
+from expbench.ab.report import ab_document, compare_sides
+from expbench.cli.compare import add_gate_flag, gate_status
+from expbench.cli.output import add_output_flags, write_output
+from expbench.compare.report import comparison_document
 from expbench.config.commands import split_command
 from expbench.config.errors import ConfigError
 from expbench.config.hydra.compose import Composer
 from expbench.report.terminal import show
-from expbench.results.collection import label, varying_keys
-from expbench.results.warnings import NOISE
 from expbench.sweep.exits import BAD_INPUT, INTERRUPTED, OK, exit_status
 from expbench.sweep.progress import Progress
-from expbench.sweep.report.document import sweep_document
 
 
 def ab(argv: Sequence[str]) -> int:
@@ -41,23 +39,18 @@ def ab(argv: Sequence[str]) -> int:
             command.execute_pair()
         except KeyboardInterrupt:
             status = INTERRUPTED
-        if results := command.results():
-            # The comparison below is the conclusion, and its pairing cancels most of the noise.
-            jobs = sweep_document(
-                results, command.root.path, progress.explained, with_ranking=False, hidden=NOISE
-            )
-            show(jobs)
-    if status or not results:
-        return status
-    if any(result.status == "skipped" for result in results):  # a conflict that a rank found
-        return BAD_INPUT
-    a, b = results
-    found = comparison.compare([a], [b], b.job.margin)
-    if keys := varying_keys(results):
-        for pair in found.pairs:
-            pair.name = pair.name or f"A: {label(a, keys)}, B: {label(b, keys)}"
-    verdict = show_comparison(found, args)
-    return exit_status(results) or verdict
+        if not (results := command.results()):
+            return status
+        found = None if status else compare_sides(results, args.fail_slower)
+        is_apart = args.json or args.markdown  # standard output then has only the comparison
+        show(
+            ab_document(results, None if is_apart else found, command.root.path, progress.explained)
+        )
+    if found is None:
+        return status or BAD_INPUT  # a conflict that a rank found
+    if is_apart:
+        write_output(args, comparison_document(found), found)
+    return exit_status(results) or gate_status(found)
 
 
 def _split(name: str, text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Is B faster or slower than A? Each is a run, a sweep, a trace or a memory snapshot."""
 
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Sequence
 from pathlib import Path
@@ -44,7 +45,21 @@ def compare(argv: Sequence[str]) -> int:
     if margin is None:
         limit = args.fail_slower
         margin = _DEFAULT_MARGIN if limit is None else min(_DEFAULT_MARGIN, limit)
-    return show_comparison(comparison.compare(load(args.a), load(args.b), margin), args)
+    found = comparison.compare(load(args.a), load(args.b), margin)
+    if args.fail_slower is not None:
+        comparison.apply_gate(found, args.fail_slower)
+    write_output(args, comparison_document(found), found)
+    return gate_status(found)
+
+
+def _title(a: Path, b: Path) -> str:
+    """Their paths from the folder in which they differ, since both may be called `traces`."""
+    a, b = a.resolve(), b.resolve()
+    shared = a.parent if a == b else Path(os.path.commonpath([a.parent, b.parent]))
+    names = a.relative_to(shared), b.relative_to(shared)
+    if all(name.parts[0].isdecimal() for name in names):  # two jobs of a sweep
+        names = shared.name / names[0], shared.name / names[1]
+    return "{} (A) and {} (B)".format(*names)
 
 
 def _is_trace(path: Path) -> bool:
@@ -72,8 +87,7 @@ def _compare_snapshots(args: Namespace) -> int:
         a, warnings_of_a = read_snapshots(files[args.a], reading.workers)
         b, warnings_of_b = read_snapshots(files[args.b], reading.workers)
     difference = compare_memory(a, b, warnings_of_a + warnings_of_b)
-    title = f"{args.a.resolve().name} and {args.b.resolve().name}"
-    write_output(args, memory_difference_document(difference, title), difference)
+    write_output(args, memory_difference_document(difference, _title(args.a, args.b)), difference)
     return OK
 
 
@@ -88,8 +102,7 @@ def _compare_traces(args: Namespace) -> int:
         from expbench.diagnose.trace.difference import compare_traces
 
         found = compare_traces(args.a, args.b, reading)
-    title = f"{args.a.resolve().name} and {args.b.resolve().name}"
-    write_output(args, difference_document(found, title), found)
+    write_output(args, difference_document(found, _title(args.a, args.b)), found)
     return OK
 
 
@@ -102,11 +115,7 @@ def add_gate_flag(parser: ArgumentParser) -> None:
     )
 
 
-def show_comparison(found: comparison.Comparison, args: Namespace) -> int:
-    """Applies the gate, prints the comparison, and returns the exit status."""
-    if args.fail_slower is not None:
-        comparison.apply_gate(found, args.fail_slower)
-    write_output(args, comparison_document(found), found)
+def gate_status(found: comparison.Comparison) -> int:
     return JOB_FAILED if found.tripped else UNDECIDED if found.undecided else OK
 
 

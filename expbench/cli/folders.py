@@ -5,6 +5,9 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
+from expbench.listing.report import runs_document
+from expbench.listing.runs import read_runs, run_folders
+from expbench.report.document import Document
 from expbench.report.terminal import show
 from expbench.report.wandb import require_wandb
 from expbench.results.manifest import RootDirectory
@@ -18,7 +21,7 @@ from expbench.sweep.report.status import status_document
 
 def status(argv: Sequence[str]) -> int:
     folder = _parser("status", "Show how far each job has got.").parse_args(argv).folder
-    if document := manage.kind_above(folder).own_status():
+    if document := _runs_below(folder) or manage.kind_above(folder).own_status():
         show(document)
         return OK
     state = manage.inspect_folder(folder)
@@ -43,7 +46,8 @@ def report(argv: Sequence[str]) -> int:
     if args.wandb:
         require_wandb()
     manage.sync_with_slurm(args.folder)
-    kind_of(RootDirectory(args.folder)).report(args.wandb)
+    together = f"All their jobs are in {args.folder / 'report.html'}, and in summary.csv beside it."
+    kind_of(RootDirectory(args.folder)).report(args.wandb, _runs_below(args.folder, together))
     return OK
 
 
@@ -74,6 +78,15 @@ def cancel(argv: Sequence[str]) -> int:
     stopped = manage.cancel(args.folder)
     print(f"Cancelled {counted(len(stopped), 'job')}." if stopped else "No job was left to cancel.")
     return OK
+
+
+def _runs_below(folder: Path, *remarks: str) -> Document | None:
+    """The list of the runs in a folder that is not itself one."""
+    if not folder.is_dir() or RootDirectory(folder).has_manifest:
+        return None
+    runs, problems = read_runs(run_folders(folder))
+    advice = f"This folder holds {counted(len(runs), 'run')}. For one's jobs, name its folder."
+    return runs_document(runs, [advice, *remarks], problems) if runs else None
 
 
 def _parser(command: str, description: str) -> ArgumentParser:

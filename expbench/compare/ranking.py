@@ -95,8 +95,12 @@ def _split_by_unit(jobs: list[Result]) -> list[list[Result]]:
 
 
 def ranked(results: Sequence[Result]) -> list[Result]:
+    return in_order_of(rankings(results), results)
+
+
+def in_order_of(found: Sequence[Ranking], results: Sequence[Result]) -> list[Result]:
     """All results in display order: each ranking in turn, then the unranked jobs."""
-    order = [job for ranking in rankings(results) for job in ranking.jobs]
+    order = [job for ranking in found for job in ranking.jobs]
     placed = set(map(id, order))
     rest = (result for result in results if id(result) not in placed)
     return order + sorted(

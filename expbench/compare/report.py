@@ -6,13 +6,24 @@ from collections.abc import Iterator
 from expbench.compare.comparison import Comparison, Pair
 from expbench.config.keys import spell
 from expbench.config.schema import MAX_LAUNCHES
-from expbench.report.document import Document, Lines, Table
+from expbench.report.document import Answer, Document, Lines, Table
 
 
 def comparison_document(comparison: Comparison) -> Document:
     columns = ["B's time / A's", "95% interval", "for one"]
     table = Table("pairs", ["pair", "verdict"], columns, list(map(_row, comparison.pairs)))
-    return Document([table], [Lines(list(_notes(comparison)))])
+    table.name_column = "pair"
+    summary = [Answer([_sentence(pair)]) for pair in comparison.pairs if pair.ratio]
+    is_one = len(comparison.pairs) == 1
+    return Document([table, Lines(list(_notes(comparison)))], summary if is_one else [])
+
+
+def _sentence(pair: Pair) -> str:
+    assert pair.ratio is not None
+    verdict = {"same": "B is as fast as A", "inconclusive": "It is not settled which is faster"}
+    change = f"{abs(pair.ratio - 1):.1%} {'more' if pair.ratio > 1 else 'less'} time"
+    lead = verdict.get(pair.verdict, f"B is {pair.verdict}")
+    return f"{lead}: B takes {change}" + (f" for a {pair.unit}." if pair.unit else ".")
 
 
 def _row(pair: Pair) -> list[str]:

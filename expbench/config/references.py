@@ -1,10 +1,11 @@
 """Validating `file.py:function` and `package.module:function` without importing; loading them."""
 
 import ast
+import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from importlib.machinery import PathFinder
@@ -96,6 +97,22 @@ def source_file(reference: str) -> Path | None:
     candidates = (module.with_suffix(".py"), module / "__init__.py")
     is_ours = where.startswith("expbench.")
     return next((file for file in candidates if file.is_file() and not is_ours), None)
+
+
+def source_hashes(job: Job) -> dict[str, str]:
+    """The SHA-256 of each of the user's files that a job names. A revision has its commit."""
+    files = [] if job.revision else filter(None, map(source_file, job_references(job).values()))
+    return {str(file.absolute()): found for file in files if (found := _hash(file))}
+
+
+def edited_files(hashes: Mapping[str, str]) -> list[str]:
+    return [file for file, stored in hashes.items() if _hash(Path(file)) not in (stored, None)]
+
+
+def _hash(file: Path) -> str | None:
+    with suppress(OSError):
+        return hashlib.sha256(file.read_bytes()).hexdigest()
+    return None
 
 
 def load_reference(reference: str) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from expbench.config.errors import ConfigError
 from expbench.config.keys import updated
 from expbench.config.schema import Job
 from expbench.system.secrets import (
+    HIDDEN,
     MIN_LENGTH,
     Mask,
     Secret,
@@ -143,6 +144,12 @@ def with_secrets(stored: Job) -> tuple[Job, JobSecrets]:
 def without_secrets(job: Job) -> Job:
     """The job for display."""
     return updated(job, {key: hide_secret("", value) for key, value in _settings(job).items()})
+
+
+def hidden_in_override(override: str) -> str:
+    """An override for display."""
+    key, has_value, value = override.partition("=")
+    return key + has_value + replace_secrets(key, value, lambda secret: HIDDEN)
 
 
 def mask_for(*jobs: Job) -> Mask:

@@ -17,6 +17,7 @@ from expbench.results.diagnosis import (
 _MAX_RANKS, _LEGEND_ROWS = 32, 2
 # Similar calls are neighbours both in the table and in the chart.
 _LABEL_SIDES = ("bottom center", "top center", "middle right", "middle left")
+_SEGMENT = "%{customdata:.3~r} ms long, from %{base:.4~r} ms"
 _COLLECTIVE = "a collective runs"
 # Compute is blue or green, communication orange, data red, and idle time grey or purple.
 _COLOURS = {
@@ -105,7 +106,9 @@ def _timeline(timelines: Mapping[int, Timeline], which: str) -> Chart:
     for part in _COLOURS:
         if part in runs:
             on_lanes, starts, lengths = zip(*runs[part], strict=True)
-            series.append(_bars(part, y=on_lanes, base=starts, x=lengths))
+            # By default, plotly's tooltip gives a bar's end.
+            tooltip = {"customdata": lengths, "hovertemplate": _SEGMENT}
+            series.append(_bars(part, y=on_lanes, base=starts, x=lengths, **tooltip))
     title = f"Timeline of the median step, {timeline.step}{which}"
     unit = "ms since each rank began the step"
     figure = bar_chart(title, unit, series, len(lanes) + _LEGEND_ROWS)
@@ -121,8 +124,8 @@ def _bars(part: str, **columns: object) -> Series:
 def _roofline(rank: RankBreakdown) -> Chart:
     numbered = [(number, x) for number, x in enumerate(rank.roofline, start=1) if x.bytes]
     points = [
-        Point(x.flops / x.bytes, x.tflops, note=f"{x.operator}, {describe_inputs(x)}")
-        for _, x in numbered
+        Point(x.flops / x.bytes, x.tflops, note=f"{number}: {x.operator}, {describe_inputs(x)}")
+        for number, x in numbered
     ]
     sides = [_LABEL_SIDES[number % len(_LABEL_SIDES)] for number, _ in numbered]
     labels = {"text": [str(number) for number, _ in numbered], "textposition": sides}
@@ -131,7 +134,7 @@ def _roofline(rank: RankBreakdown) -> Chart:
     for dtype, point in {x.dtype: x for _, x in numbered if x.bound}.items():
         roof = _roof(point, min(intensities) / 2, 2 * max(intensities))
         series.append(line(f"peak in {dtype}", roof, "lines"))
-    title = f"Roofline of rank {rank.rank}, numbered as in its table"
+    title = f"Roofline of rank {rank.rank}, numbered as in its table; hover where points crowd"
     if len(series) == 1:
         title += " (this device's peaks are not known)"
     figure = chart(title, "FLOP per byte", "TFLOP/s", series, type="log")

@@ -6,13 +6,16 @@ from functools import partial
 
 from expbench.diagnose.charts import parts_chart
 from expbench.diagnose.trace.difference import Change, Difference
-from expbench.report.document import Answer, Charts, Document, Table
-from expbench.report.plots import Chart, Point, bars
+from expbench.report.document import Answer, Charts, Document, Table, Text
+from expbench.report.fitting import shortened
+from expbench.report.plots import FASTER, SLOWER, Chart, Point, bars
 from expbench.results.diagnosis import PARTS
 from expbench.results.units import figure
 
 _ROWS = 12
-_NAME_WIDTH = 70
+_LABEL_WIDTH = 35
+# A module's time is without its children's, so that a change is listed once.
+_TITLES = {"part": "part", "module": "module (self time)", "operator": "operator (self time)"}
 _CAVEAT = (
     "A trace is one launch, slowed by its profiler. To know which is faster, use `expbench ab`."
 )
@@ -33,14 +36,19 @@ def _lines(difference: Difference) -> Iterator[str]:
     ratio = f", {step.b_ms / step.a_ms:.2f} times as long" if step.a_ms else ""
     yield f"A traced step takes {figure(step.a_ms)} ms in A and {figure(step.b_ms)} ms in B{ratio}."
     for kind, changes in _moved(difference).items():
-        yield f"The {kind} that moved most is {_short(changes[0])}, by {_signed(changes[0])} ms."
+        own = "" if kind == "part" else " of self time"
+        yield f"The {kind} that moved most is {changes[0].name}, by {_signed(changes[0])} ms{own}."
     yield _CAVEAT
 
 
 def _tables(difference: Difference) -> Iterator[Table]:
     for kind, changes in _moved(difference).items():
-        rows = [[_short(x), figure(x.a_ms), figure(x.b_ms), _signed(x)] for x in changes]
-        yield Table(f"{kind}s", [kind], ["A ms", "B ms", "moved"], rows)
+        rows: list[list[str | Text]] = [
+            [x.name, figure(x.a_ms), figure(x.b_ms), Text(_signed(x), _direction(x))]
+            for x in changes
+        ]
+        columns = ["A, ms per step", "B, ms per step", "moved"]
+        yield Table(f"{kind}s", [_TITLES[kind]], columns, rows, name_column=_TITLES[kind])
 
 
 def _charts(difference: Difference) -> Iterator[Chart]:
@@ -51,11 +59,14 @@ def _charts(difference: Difference) -> Iterator[Chart]:
     yield parts_chart("Where a traced step goes", sides)
     for kind, changes in _moved(difference).items():
         if kind != "part":
+            labels = shortened([x.name.rpartition("/")[2] for x in changes], _LABEL_WIDTH)
             points = [
-                Point(f"{n}. {_short(x, _NAME_WIDTH // 2)}", x.moved_ms, note=x.name)
-                for n, x in enumerate(changes, 1)
+                Point(f"{n}. {label}", x.moved_ms, note=x.name)
+                for n, (label, x) in enumerate(zip(labels, changes, strict=True), 1)
             ]
-            yield bars(f"The {kind}s that moved", "B's ms minus A's", points, rangemode="tozero")
+            marker = {"color": [SLOWER if x.moved_ms > 0 else FASTER for x in changes]}
+            title, unit = f"The {kind}s whose self time moved", "ms per step: right is slower in B"
+            yield bars(title, unit, points, rangemode="tozero", marker=marker)
 
 
 def _moved(difference: Difference) -> dict[str, Sequence[Change]]:
@@ -68,9 +79,8 @@ def _moved(difference: Difference) -> dict[str, Sequence[Change]]:
     return {kind: changes for kind, changes in moved.items() if changes}
 
 
-def _short(change: Change, width: int = _NAME_WIDTH) -> str:
-    name = change.name
-    return name if len(name) <= width else f"{name[: width // 4]}…{name[-3 * width // 4 :]}"
+def _direction(change: Change) -> str:
+    return "slower" if change.moved_ms > 0 else "faster"
 
 
 def _signed(change: Change) -> str:

@@ -13,7 +13,8 @@ def padding_finding(result: Result) -> Finding | None:
         return None
     busy_ms = result.step_ms.mean - (result.phases_ms.data or 0)
     message = (
-        f"{share:.0%} of the positions in a batch are padding: try packing the sequences, or "
+        f"{share:.0%} of the positions in a batch are padding. To save about "
+        f"{_RECOVERED:.0%} of their time: try packing the sequences, or "
         "batching those of similar length and padding only to the longest"
     )
     return Finding("padding", _RECOVERED * share * busy_ms, message, None)

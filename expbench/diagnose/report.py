@@ -1,10 +1,12 @@
 """The document of a diagnosis."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from statistics import fmean
 
 from expbench.diagnose.charts import describe_inputs, diagnosis_charts, shown_rank
+from expbench.diagnose.kernel_names import readable
 from expbench.report.document import Answer, Charts, Document, Lines, Table
 from expbench.results.diagnosis import (
     PARTS,
@@ -20,7 +22,6 @@ from expbench.results.units import counted, figure, percent, size
 
 _MAX_STEP_ROWS, _MAX_RANK_COLUMNS = 24, 4
 _LISTED_SHARE = 0.02  # of its compute, for a module or a shape to be listed in the terminal
-_NAME_WIDTH = 70
 _TIMES = ("span", "compute", "comm", "exposed_comm", "copy", "idle")
 
 
@@ -52,6 +53,8 @@ def summary_lines(diagnosis: Diagnosis) -> Iterator[str]:
             shares += f"; {path.ms_by_rank[rank] / total:.0%} of it is on rank {rank}"
         whose = "A usual step's" if diagnosis.slow_step else "Its"
         yield f"{whose} critical path: {shares}."
+        if summary.parts_ms["exposed_communication"] and summary.parts_ms["waiting_for_rank"]:
+            yield "Exposed communication is exposed transfers plus waiting for another rank."
     if len(diagnosis.ranks) > 1:
         straggler = "none" if diagnosis.straggler is None else f"rank {diagnosis.straggler}"
         yield f"Straggler: {'; '.join(map(_straggler, diagnosis.stragglers)) or straggler}"
@@ -66,7 +69,10 @@ def _straggler(straggler: Straggler) -> str:
 
 def finding_lines(diagnosis: Diagnosis) -> Iterator[str]:
     for finding in diagnosis.findings:
-        yield f"{figure(finding.at_stake_ms)} ms at stake. {finding.message}"
+        saving = f"{figure(finding.at_stake_ms)} ms a step"
+        if diagnosis.step_ms:
+            saving += f" ({finding.at_stake_ms / diagnosis.step_ms:.0%})"
+        yield f"Expected saving: {saving}. {finding.message}"
 
 
 def _verdict(diagnosis: Diagnosis) -> list[str]:
@@ -90,7 +96,7 @@ def diagnosis_tables(diagnosis: Diagnosis) -> Iterator[Table]:
     tables = (
         _breakdown(diagnosis.ranks),
         _parts(diagnosis),
-        _operators(rank.top_operators, "top_operators", f"top operators of rank {rank.rank}"),
+        _operators(rank.top_operators, len(rank.steps), "top_operators", f"of rank {rank.rank}"),
         _modules(rank, least_us),
         _roofline(rank, least_us),
         _collectives(rank),
@@ -103,16 +109,21 @@ def _breakdown(ranks: list[RankBreakdown]) -> Table:
     shows_steps = sum(len(rank.steps) for rank in ranks) <= _MAX_STEP_ROWS
     rows = []
     for rank in ranks:
-        rows.append([str(rank.rank), "all", *_cells(rank)])
+        rows.append([str(rank.rank), "mean", *_cells(rank.steps)])
         if shows_steps:
-            rows += [["", step.step.rpartition("#")[2], *_cells(step)] for step in rank.steps]
+            rows += [["", step.step.rpartition("#")[2], *_cells([step])] for step in rank.steps]
     headings = [f"{name.replace('_', ' ')} ms" for name in _TIMES]
     return Table("breakdown", ["rank", "step"], [*headings, "overlap"], rows)
 
 
-def _cells(times: Breakdown) -> list[str]:
-    overlap = "" if times.overlap_pct is None else f"{times.overlap_pct:.1f}%"
-    return [*(figure(getattr(times, f"{name}_us") / 1000) for name in _TIMES), overlap]
+def _cells(steps: Sequence[Breakdown]) -> list[str]:
+    ms = {name: fmean(getattr(step, f"{name}_us") for step in steps) / 1000 for name in _TIMES}
+    overlap = percent(1 - ms["exposed_comm"] / ms["comm"]) if ms["comm"] else ""
+    return [*map(figure, ms.values()), overlap]
+
+
+def _calls(count: int, steps: int) -> str:
+    return figure(count / steps) if count % steps else f"{count // steps:,}"
 
 
 def _parts(diagnosis: Diagnosis) -> Table:
@@ -151,19 +162,20 @@ def _slow_step(diagnosis: Diagnosis) -> Iterator[Table]:
         if ms > slow.summary.step_ms / 2000
     ]
     yield Table("slow_step", ["the slow step that recurs"], ["ms", "ms in a usual step"], rows)
-    heading = f"top operators of rank {slow.rank} in the slow step"
-    yield _operators(slow.top_operators, "slow_step_operators", heading)
+    whose = f"of rank {slow.rank} in the slow step"
+    yield _operators(slow.top_operators, slow.summary.steps, "slow_step_operators", whose)
 
 
-def _operators(operators: list[Operator], name: str, heading: str) -> Table:
+def _operators(operators: list[Operator], steps: int, name: str, whose: str) -> Table:
     has_launchers = any(each.operator for each in operators)
     rows = []
     for each in operators:
-        launcher = [(each.operator or "")[: _NAME_WIDTH // 2]] if has_launchers else []
-        time_ms = figure(each.time_us / 1000)
-        rows.append([each.name[:_NAME_WIDTH], *launcher, f"{each.count:,}", time_ms])
+        launcher = [each.operator or ""] if has_launchers else []
+        time_ms = figure(each.time_us / 1000 / steps)
+        rows.append([readable(each.name), *launcher, _calls(each.count, steps), time_ms])
+    heading = f"top operators {whose}"
     headings = [heading, "launched by"] if has_launchers else [heading]
-    return Table(name, headings, ["calls", "ms"], rows)
+    return Table(name, headings, ["calls", "ms per step"], rows, name_column=heading)
 
 
 def _modules(rank: RankBreakdown, least_us: float) -> Table:
@@ -179,7 +191,7 @@ def _modules(rank: RankBreakdown, least_us: float) -> Table:
     modules, scale = list(tree(None, 0)), 1000 * len(rank.steps)
     rows = [
         [
-            "  " * depth + x.name.rpartition("/")[2][-_NAME_WIDTH:],
+            "  " * depth + x.name.rpartition("/")[2],
             str(x.instances),
             *(figure(us / scale) for us in (x.time_us, x.forward_us, x.backward_us, x.self_us)),
         ]
@@ -187,33 +199,40 @@ def _modules(rank: RankBreakdown, least_us: float) -> Table:
     ]
     columns = ["instances", "ms per step", "forward", "backward", "self"]
     minor = [index for index, (_, module) in enumerate(modules) if module.time_us <= least_us]
-    return Table("top_modules", [f"modules of rank {rank.rank}"], columns, rows, minor)
+    heading = f"modules of rank {rank.rank}"
+    return Table("top_modules", [heading], columns, rows, minor, name_column=heading)
 
 
 def _roofline(rank: RankBreakdown, least_us: float) -> Table:
     rows = [
         [
-            *(str(number), x.operator.removeprefix("aten::"), describe_inputs(x), f"{x.count:,}"),
-            *map(figure, (x.time_us / 1000, x.tflops, x.gb_s)),
+            *(str(number), x.operator.removeprefix("aten::"), describe_inputs(x)),
+            _calls(x.count, len(rank.steps)),
+            *map(figure, (x.time_us / 1000 / len(rank.steps), x.tflops, x.gb_s)),
         ]
         for number, x in enumerate(rank.roofline, start=1)
     ]
-    columns = ["calls", "ms", "TFLOP/s", "GB/s"]
+    columns = ["calls", "ms per step", "TFLOP/s", "GB/s"]
     if any(point.bound for point in rank.roofline):
         columns.append("roofline")
         for row, point in zip(rows, rank.roofline, strict=True):
             row.append(f"{point.roofline_pct:.0f}% of {point.bound}" if point.bound else "")
     minor = [index for index, point in enumerate(rank.roofline) if point.time_us <= least_us]
-    return Table("roofline", ["", f"matmuls of rank {rank.rank}", "inputs"], columns, rows, minor)
+    heading = f"matmuls of rank {rank.rank}"
+    headings, narrow = ["", heading, "inputs"], ["GB/s", "calls"]
+    return Table(
+        "roofline", headings, columns, rows, minor, minor_columns=narrow, name_column=heading
+    )
 
 
 def _collectives(rank: RankBreakdown) -> Table:
+    steps = len(rank.steps)
     rows = [
         [
-            *(use.op, f"{use.count:,}", size(use.bytes)),
-            *map(figure, (use.time_us / 1000, use.algbw_gb_s, use.busbw_gb_s)),
+            *(use.op, _calls(use.count, steps), size(use.bytes and use.bytes // steps)),
+            *map(figure, (use.time_us / 1000 / steps, use.algbw_gb_s, use.busbw_gb_s)),
         ]
         for use in rank.collectives
     ]
-    columns = ["calls", "bytes", "ms", "algbw GB/s", "busbw GB/s"]
+    columns = ["calls", "bytes", "ms per step", "algbw GB/s", "busbw GB/s"]
     return Table("collectives", [f"collectives of rank {rank.rank}"], columns, rows)

@@ -11,7 +11,7 @@ import msgspec
 
 from expbench.config.errors import ConfigError
 from expbench.config.keys import flatten, updated
-from expbench.config.references import source_file
+from expbench.config.references import edited_files, source_file
 from expbench.config.schema import Job
 from expbench.config.secret_variables import MAY_HOLD_SECRETS, SecretVariables
 from expbench.export import handover
@@ -49,7 +49,7 @@ def export_job(folder: Path, script: Path) -> Exported:
     docstring = list(_docstring(job, result, torchrun_commands(job, launch, Path(script.name))))
     writer = import_module("expbench.export.script")  # it imports torch
     files[script], notes = writer.script_text(job, launch, docstring)
-    notes += _notes(job, launch)
+    notes += [*_edits_since(result), *_notes(job, launch)]
     _write(files)
     return Exported(commands, sbatch, notes)
 
@@ -62,7 +62,8 @@ def _export_changes(job: Job, result: Result, speedups: Path) -> Exported:
     by_import = f"put `import {speedups.stem}` before the other imports of the file that trains"
     command = handover.command_with(job, speedups)
     commands = [command, f"or {by_import}"] if command else [by_import]
-    return Exported(commands, None, list(handover.cautions(result)), list(handover.edits(result)))
+    notes = [*_edits_since(result), *handover.cautions(result)]
+    return Exported(commands, None, notes, list(handover.edits(result)))
 
 
 def _write(files: dict[Path, str]) -> None:
@@ -120,6 +121,14 @@ def _docstring(job: Job, result: Result, commands: list[str]) -> Iterator[str]:
     yield from textwrap.wrap(f"{MARK}. {measured} To run it:", 96)
     yield ""
     yield from (f"    {command}" for command in commands)
+
+
+def _edits_since(result: Result) -> Iterator[str]:
+    for file in edited_files(result.source_hashes):
+        yield (
+            f"{file} has changed since the job ran. The export uses it as it is now, which has not "
+            "been measured or verified."
+        )
 
 
 def _notes(job: Job, launch: Launch) -> Iterator[str]:

@@ -87,7 +87,7 @@ class CalibrateCommand(Command):
         for _, planned in jobs:  # their folders' names say more than their many settings
             planned.blank = replace(planned.blank, overrides={})
         if not self._print_if_dry_run():
-            self._claim("hydra.sweep.dir")
+            self._claim("hydra.sweep.dir", ["calibrate", *self._overrides_typed])
             request.write(self.root)
             self._run(jobs)
 

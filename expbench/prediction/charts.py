@@ -6,7 +6,17 @@ A predicted point is hollow and its line dashed. A measured point is a solid bla
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from expbench.report.plots import Chart, Point, Series, bar_chart, chart, full_width, line, log_axis
+from expbench.report.plots import (
+    Chart,
+    Point,
+    Series,
+    bar_chart,
+    chart,
+    full_width,
+    line,
+    log_axis,
+    title_with_count,
+)
 from expbench.results.prediction import BREAKDOWN, Prediction
 from expbench.results.schema import Result
 from expbench.sweep.report.wording import describe_job
@@ -62,7 +72,7 @@ def prediction_charts(
     title = f"Time against memory{suffix}"
     memory = chart(title, "peak GiB per rank", "step, ms", series, rangemode="tozero")
     yield full_width(memory, showlegend=True)
-    yield _breakdown(jobs[:_MAX_BARS], keys)
+    yield _breakdown(jobs, keys)
 
 
 def _predicted(name: str, jobs: Sequence[Prediction], points: Sequence[Point], mode: str) -> Series:
@@ -87,9 +97,11 @@ def _memory_point(job: Prediction, keys: Sequence[str]) -> Point:
 
 
 def _breakdown(jobs: Sequence[Prediction], keys: Sequence[str]) -> Chart:
+    title = title_with_count("Where the predicted step goes", len(jobs), _MAX_BARS, "first")
+    jobs = jobs[:_MAX_BARS]
     names = [" ".join(job.overrides.get(key, "") for key in keys) for job in jobs]
     bars = []
     for part in BREAKDOWN:
         times = [(job.breakdown_ms or {})[part] for job in jobs]
         bars.append({"name": part.replace("_", " "), "x": times, "y": names, "marker": _HATCHED})
-    return full_width(bar_chart("Where the predicted step goes", "ms", bars, len(jobs)))
+    return full_width(bar_chart(title, "ms", bars, len(jobs)))

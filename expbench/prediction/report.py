@@ -1,10 +1,9 @@
 """The document of `expbench predict`, and the lines that describe a hardware profile."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-
-import msgspec
+from typing import Any
 
 from expbench.config.hardware import Profile
 from expbench.prediction.charts import label, prediction_charts
@@ -14,60 +13,52 @@ from expbench.report.document import (
     Charts,
     Document,
     Lines,
-    PageOnly,
     Table,
-    TextOnly,
+    Text,
 )
-from expbench.report.fixes import WIDTH, fixes_block, wrapped
-from expbench.report.terminal import to_terminal
+from expbench.report.fitting import wrapped
+from expbench.report.fixes import fixes_block
 from expbench.results.prediction import Prediction
 from expbench.results.schema import Result
 from expbench.results.units import counted, figure, percent, size
 from expbench.sweep.report.notes import job_suffix
+from expbench.sweep.report.wording import abridged
 
 DISCLAIMER = "These are predictions: nothing was run. The range holds 80% of the validation runs."
 
-_COLUMNS: dict[str, Callable[[Prediction], str]] = {
-    "predicted ms": lambda job: figure(job.step_ms),
-    "range ms": lambda job: " to ".join(map(figure, job.step_ms_range or ())),
-    "samples/s": lambda job: "" if job.tokens_per_s else figure(job.samples_per_s),
-    "tokens/s": lambda job: figure(job.tokens_per_s),
-    "MFU": lambda job: percent(job.mfu),
-    "peak memory": lambda job: size(job.peak_bytes),
-    "fits": lambda job: "" if job.fits is None else "yes" if job.fits else "NO",
-    "days": lambda job: figure(job.days),
-    "cost": lambda job: figure(job.cost),
+# Each column's value, by which it sorts, and how that is written.
+_COLUMNS: dict[str, tuple[Callable[[Prediction], Any], Callable[[Any], str]]] = {
+    "predicted ms": (lambda job: job.step_ms, figure),
+    "range ms": (lambda job: job.step_ms_range, lambda ends: " to ".join(map(figure, ends))),
+    "samples/s": (lambda job: None if job.tokens_per_s else job.samples_per_s, figure),
+    "tokens/s": (lambda job: job.tokens_per_s, figure),
+    "per GPU": (lambda job: job.speed_per_rank or None, figure),
+    "MFU": (lambda job: job.mfu, percent),
+    "peak memory": (lambda job: job.peak_bytes, size),
+    "fits": (lambda job: None if job.fits is None else int(job.fits), ("NO", "yes").__getitem__),
+    "days": (lambda job: job.days, figure),
+    "GPU hours": (lambda job: job.gpu_hours, figure),
+    "cost": (lambda job: job.cost, figure),
 }
-_DISPENSABLE = ("status", "range ms", "MFU")
+_MINOR_COLUMNS = ("range ms", "MFU", "per GPU", "GPU hours")
 
 
 def prediction_document(jobs: Sequence[Prediction], anchors: Sequence[Result]) -> Document:
+    keys = _varying_keys(jobs)
     charts = Charts(
-        partial(prediction_charts, jobs, _varying_keys(jobs), anchors),
+        partial(prediction_charts, jobs, keys, anchors),
         caption="Hollow points are predicted, and a cross does not fit.",
     )
+    answer = Answer(list(_conclusions(jobs)))
+    details: list[Block] = [charts, _table(jobs), Lines(list(_notes(jobs)), "warning")]
+    models = abridged(list(dict.fromkeys(job.model for job in jobs if job.model)), 4)
+    hardware = abridged(list(dict.fromkeys(job.hardware for job in jobs)), 4)
     return Document(
-        body=[
-            charts,
-            PageOnly(lambda: [_table(jobs)]),
-            TextOnly(lambda: [_narrow_table(jobs)]),
-            *_wrapped(partial(Lines, style="warning"), _notes(jobs)),
-        ],
-        summary=[*_wrapped(Answer, _conclusions(jobs)), *_fixes(jobs)],
-        title="Prediction",
+        body=[*details, *_fixes(jobs)] if len(jobs) > 1 else [*_fixes(jobs), *details],
+        summary=[answer],
+        title=f"Prediction of {models or 'jobs'} on {hardware}",
         subtitle=f"{counted(len(jobs), 'job')} predicted, {len(anchors)} measured",
     )
-
-
-def _wrapped(block: Callable[[list[str]], Block], texts: Iterable[str]) -> Iterator[Block]:
-    """A page breaks long lines by itself."""
-    whole = list(texts)
-    yield PageOnly(lambda: [block(whole)])
-    yield TextOnly(lambda: [block([line for text in whole for line in _lines(text)])])
-
-
-def _lines(text: str) -> list[str]:
-    return [line for paragraph in text.splitlines() for line in wrapped(paragraph)]
 
 
 def _fixes(jobs: Sequence[Prediction]) -> Iterator[Block]:
@@ -77,38 +68,31 @@ def _fixes(jobs: Sequence[Prediction]) -> Iterator[Block]:
             yield fixes_block(job.fixes, job.fix_notes, heading)
 
 
-def _table(jobs: Sequence[Prediction], hidden: Collection[str] = ()) -> Table:
-    cells: dict[str, Callable[[Prediction], str]] = {
-        key: partial(_override, key) for key in _varying_keys(jobs)
-    }
-    if "status" not in hidden or any(job.status != "ok" for job in jobs):
-        cells["status"] = lambda job: job.status
-    columns = {k: cell for k, cell in _COLUMNS.items() if k not in hidden and any(map(cell, jobs))}
+def _table(jobs: Sequence[Prediction]) -> Table:
+    keys = _varying_keys(jobs)
+    columns = {k: v for k, v in _COLUMNS.items() if any(v[0](job) is not None for job in jobs)}
+    if len({job.world_size for job in jobs if job.world_size}) < 2:
+        columns.pop("per GPU", None)
     rows = [
-        [str(number), *(cell(job) for cell in (cells | columns).values())]
+        [
+            *(str(number), *(job.overrides.get(key, "") for key in keys), job.status),
+            *(_cell(value(job), write) for value, write in columns.values()),
+        ]
         for number, job in enumerate(jobs)
     ]
-    return Table("predictions", ["job", *cells], list(columns), rows, wraps_headings=True)
+    minor = ["status"] if all(job.status == "ok" for job in jobs) else []
+    return Table(
+        *("predictions", ["job", *keys, "status"], list(columns), rows),
+        wraps_headings=True,
+        is_sortable=True,
+        minor_columns=[*minor, *_MINOR_COLUMNS],
+    )
 
 
-def _narrow_table(jobs: Sequence[Prediction]) -> Table:
-    """Leaves out columns that follow from the others, for as long as it is too wide."""
-    for count in range(len(_DISPENSABLE) + 1):
-        table = _table(jobs, _DISPENSABLE[:count])
-        if _width(table) <= WIDTH:
-            break
-    return table
-
-
-def _width(table: Table) -> int:
-    """Of its widest cells, since rendering thousands of rows is slow."""
-    widest = [max(map(str, column), key=len) for column in zip(*table.rows, strict=True)]
-    text = to_terminal(Document([msgspec.structs.replace(table, rows=[widest])]))
-    return max(map(len, text.splitlines()))
-
-
-def _override(key: str, job: Prediction) -> str:
-    return job.overrides.get(key, "")
+def _cell(value: Any, write: Callable[[Any], str]) -> str | Text:
+    if value is None:
+        return ""
+    return Text(write(value), sort_value=value[0] if isinstance(value, tuple | list) else value)
 
 
 def _varying_keys(jobs: Sequence[Prediction]) -> list[str]:
@@ -140,6 +124,10 @@ def _conclusions(jobs: Sequence[Prediction]) -> Iterator[str]:
             alike = [n for n, x in fitting.items() if (x.model, x.hardware) == (model, hardware)]
             best = max(alike, key=lambda n: jobs[n].speed)
             yield f"Fastest of those that fit, for {model} on {hardware}: {_name(best, jobs)}."
+            if len({jobs[number].world_size for number in alike}) > 1:
+                frugal = max(alike, key=lambda n: jobs[n].speed_per_rank)
+                saving = _saving(jobs[frugal], jobs[best])
+                yield f"  Fewest GPU hours: {_name(frugal, jobs)}{saving}."
             if priced := [number for number in alike if jobs[number].cost]:
                 yield f"  Cheapest: {_name(min(priced, key=lambda n: jobs[n].cost or 0), jobs)}."
     elif timed:
@@ -151,6 +139,13 @@ def _conclusions(jobs: Sequence[Prediction]) -> Iterator[str]:
         yield f"The anchor took {scale:.2f} times as long as predicted, and scales these times."
     if timed:
         yield DISCLAIMER
+
+
+def _saving(frugal: Prediction, fastest: Prediction) -> str:
+    if frugal is fastest:
+        return ""
+    hours, time = fastest.speed_per_rank / frugal.speed_per_rank, fastest.speed / frugal.speed
+    return f". It needs {1 - hours:.0%} fewer than the fastest, and {figure(time)}x the time"
 
 
 def profile_lines(profile: Profile, ratios: Sequence[float]) -> Iterator[str]:
@@ -179,12 +174,16 @@ def _name(number: int, jobs: Sequence[Prediction]) -> str:
 
 
 def _details(job: Prediction) -> Iterator[str]:
+    rate = f"{figure(job.speed)} {'tokens' if job.tokens_per_s else 'samples'}/s"
+    yield f"It {'fits' if job.fits else 'does NOT fit'} on {job.hardware}: {_memory(job)}"
+    yield f"A step {'takes' if job.fits else 'would take'} {figure(job.step_ms)} ms" + (
+        f", at {rate}." if job.speed else "."
+    )
     yield f"Job: {job.description}"
     parts = {name: ms for name, ms in (job.breakdown_ms or {}).items() if ms}
     yield "Step: " + ", ".join(f"{_words(name)} {figure(ms)} ms" for name, ms in parts.items())
     held = {name: count for name, count in (job.peak_by_category or {}).items() if count}
     yield "Peak: " + ", ".join(f"{_words(name)} {size(count)}" for name, count in held.items())
-    yield f"It {'fits' if job.fits else 'does NOT fit'} on {job.hardware}: {_memory(job)}"
     if job.days:
         cost = f", and costs {figure(job.cost)}" if job.cost else ""
         yield f"Training takes {figure(job.days)} days, {figure(job.gpu_hours)} GPU hours{cost}."

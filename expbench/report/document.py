@@ -42,6 +42,10 @@ class Table(Struct):
     minor_rows: Collection[int] = ()  # indices of the rows that the terminal leaves out
     wraps_headings: bool = False
     is_sortable: bool = False
+    # For a terminal that is too narrow: what to leave out, in this order, and what to shorten.
+    minor_columns: Sequence[str] = ()
+    name_column: str | None = None
+    row_notes: Sequence[str] = ()  # for the terminal, a line below each row
 
 
 class Charts(Struct):
@@ -80,7 +84,7 @@ Block = Lines | Answer | Table | Charts | Links | Details | PageOnly | TextOnly
 
 
 class Document(Struct):
-    """A page starts with the summary. Text ends with it, where it does not scroll away."""
+    """Every format starts with the summary."""
 
     body: Sequence[Block] = ()
     summary: Sequence[Block] = ()
@@ -88,7 +92,7 @@ class Document(Struct):
     title: str = ""  # of the page
     subtitle: str = ""
 
-    def as_text(self, lines: Callable[[Sequence[str]], str], table: Callable[[Table], str]) -> str:
+    def as_text(self, lines: Callable[[Lines], str], table: Callable[[Table], str]) -> str:
         """The blocks that text can show, each formatted by one of these two functions."""
 
         def paragraphs(blocks: Iterable[Block]) -> Iterator[str]:
@@ -98,10 +102,12 @@ class Document(Struct):
                 elif isinstance(block, Answer) and block.headline:
                     details = [*block.lines, f"To run it again: {block.command}"]
                     indented = (f"  {line}" for line in details)
-                    yield lines([f"{block.topic}: {block.headline}.", *indented])
-                elif isinstance(block, Answer | Lines):
-                    yield lines(block.lines)
+                    yield lines(Lines([f"{block.topic}: {block.headline}.", *indented]))
+                elif isinstance(block, Answer):
+                    yield lines(Lines(block.lines))
+                elif isinstance(block, Lines):
+                    yield lines(block)
                 elif isinstance(block, Table) and block.rows:
                     yield table(block)
 
-        return "\n\n".join(filter(None, paragraphs([*self.body, *self.summary])))
+        return "\n\n".join(filter(None, paragraphs([*self.summary, *self.body])))

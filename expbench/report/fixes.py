@@ -1,15 +1,11 @@
 """The changes that would make a job fit, in words."""
 
-import re
-import textwrap
 from collections.abc import Iterator, Sequence
 
 from expbench.report.document import Lines
+from expbench.report.fitting import WIDTH, wrapped
 from expbench.results.prediction import Remedy
 from expbench.results.units import size
-
-WIDTH = 100
-_BEFORE_UNIT, _NO_BREAK = re.compile(r"(?<=\d) (?=(ms|[KMG]iB)\b)"), "\N{NO-BREAK SPACE}"
 
 
 def fixes_block(
@@ -30,9 +26,9 @@ def fix_lines(fixes: Sequence[Remedy], notes: Sequence[str] = ()) -> list[str]:
         if number > 1 and not fix.fits:
             lines.append("This may fit too, but leaves little room for error:")
         first, *others = _steps(fix)
-        lines += wrapped(first, f"  {number}. " if fix.fits else "     ", "     ")
+        lines += wrapped(first, WIDTH, f"  {number}. " if fix.fits else "     ", "     ")
         for text in [*others, _effect(fix)]:
-            lines += wrapped(text, "     ", "     ")
+            lines += wrapped(text, WIDTH, "     ", "     ")
     for note in notes:
         lines += wrapped(note)
     return lines
@@ -43,19 +39,6 @@ def fix_sentence(fix: Remedy) -> str:
     start = "To make it fit" if fix.fits else "No change is sure to fit. To come nearest"
     steps = [f"add {' '.join(fix.overrides)}"] if fix.overrides else []
     return f"{start}, {', and '.join([*steps, *fix.edits])}. {_effect(fix)}"
-
-
-def wrapped(text: str, first_indent: str = "", indent: str = "  ") -> list[str]:
-    """A long word, such as a path or an override, stays whole, and a number keeps its unit."""
-    lines = textwrap.wrap(
-        _BEFORE_UNIT.sub(_NO_BREAK, text),
-        WIDTH,
-        initial_indent=first_indent,
-        subsequent_indent=indent,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return [line.replace(_NO_BREAK, " ") for line in lines]
 
 
 def _steps(fix: Remedy) -> Iterator[str]:

@@ -2,14 +2,18 @@
 
 import re
 
-from expbench.report.document import Document, Table
+from expbench.report.document import Document, Lines, Table
 
 # An underscore inside a word does not start emphasis, so it needs no escaping.
 _SPECIAL = re.compile(r"[\\`*\[\]<>&|~@#$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def to_markdown(document: Document) -> str:
-    return document.as_text(lambda lines: "\n".join(f"- {_escape(x)}" for x in lines), _table)
+    return document.as_text(_lines, _table)
+
+
+def _lines(block: Lines) -> str:
+    return "\n".join(f"- {_escape(line)}" for line in block.lines)
 
 
 def _table(table: Table) -> str:

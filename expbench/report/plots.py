@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 Chart = dict[str, Any]
 Series = dict[str, Any]
 _BAR_PIXELS = 24
+SLOWER, FASTER = "#d55e00", "#009e73"
 
 
 class Point(NamedTuple):
@@ -30,11 +31,13 @@ def line(name: str, points: Sequence[Point], mode: str = "lines+markers", **styl
     return series | {"hovertext": notes, "error_y": _error_bars(points)}
 
 
-def bars(title: str, unit: str, points: Sequence[Point], rangemode: str = "nonnegative") -> Chart:
+def bars(
+    title: str, unit: str, points: Sequence[Point], rangemode: str = "nonnegative", **style: Any
+) -> Chart:
     """A bar for each point, whose x is its label."""
     labels, values, *_, notes = zip(*points, strict=True)
     series = {"x": values, "y": labels, "hovertext": notes, "error_x": _error_bars(points)}
-    return bar_chart(title, unit, [series], len(points), rangemode=rangemode)
+    return bar_chart(title, unit, [series | style], len(points), rangemode=rangemode)
 
 
 def bar_chart(title: str, unit: str, data: Iterable[Series], rows: int, **x_axis: Any) -> Chart:
@@ -44,6 +47,11 @@ def bar_chart(title: str, unit: str, data: Iterable[Series], rows: int, **x_axis
     figure["layout"]["yaxis"] = {"type": "category", "autorange": "reversed", "ticksuffix": " "}
     figure["layout"]["height"] = max(180, 110 + _BAR_PIXELS * rows)
     return figure
+
+
+def title_with_count(title: str, count: int, shown: int, which: str = "best") -> str:
+    """Says so if a chart leaves something out."""
+    return title if count <= shown else f"{title}: the {which} {shown} of {count:,}"
 
 
 def full_width(figure: Chart, **layout: Any) -> Chart:

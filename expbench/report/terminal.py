@@ -1,8 +1,6 @@
-"""A document on standard output. A table wider than the terminal is never truncated."""
+"""A document on standard output."""
 
-import io
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,55 +9,29 @@ from typing import TextIO
 
 import msgspec
 
-from expbench.report.document import Document, Table
-
-# User-supplied text must not send control sequences to the terminal.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+from expbench.report.document import Document, Lines
+from expbench.report.fitting import fitted
+from expbench.report.terminal_table import printable, table_text
 
 
 def to_terminal(document: Document) -> str:
-    return "\n" + document.as_text("\n".join, _table)
+    return "\n" + document.as_text(_lines, table_text)
 
 
-def _table(table: Table) -> str:
-    import rich.console  # late, because JSON output does not need it
-    import rich.table
-    from rich.box import SIMPLE_HEAD
-    from rich.text import Text  # unlike a str, it is not searched for markup
-
-    grid = rich.table.Table(box=SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    for heading in map(_one_line, table.text_columns):
-        grid.add_column(Text(heading.replace(".", ".\n", 1) if table.wraps_headings else heading))
-    for heading in map(_one_line, table.number_columns):
-        wrapped = heading.replace(" ", "\n") if table.wraps_headings else heading
-        grid.add_column(Text(wrapped), justify="right")
-    for index, row in enumerate(table.rows):
-        if index not in table.minor_rows:
-            grid.add_row(*(Text(_one_line(str(cell)), no_wrap=True) for cell in row))
-    if not grid.row_count:
-        return ""
-    console = rich.console.Console(file=io.StringIO())
-    segments = console.render(grid, console.options.update_width(sys.maxsize))
-    return "\n".join(map(str.rstrip, "".join(each.text for each in segments).splitlines()))
-
-
-def _one_line(text: str) -> str:
-    return _printable(" ".join(text.splitlines()).replace("\t", " "))
-
-
-def _printable(text: str) -> str:
-    return _CONTROL.sub("?", text)
+def _lines(block: Lines) -> str:
+    text = printable("\n".join(block.lines))
+    return text if block.style == "code" else fitted(text)
 
 
 def show(document: Document, render: Callable[[Document], str] = to_terminal) -> None:
     with reader_may_leave(sys.stdout):
-        print(_printable(render(document)))
+        print(printable(render(document)))
     show_warnings(document)
 
 
 def show_warnings(document: Document) -> None:
     for warning in document.warnings:
-        print(f"warning: {_printable(warning)}", file=sys.stderr)
+        print(fitted(printable(f"warning: {warning}")), file=sys.stderr)
 
 
 def show_json(content: object) -> None:

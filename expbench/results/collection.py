@@ -13,6 +13,7 @@ from expbench.results.directory import RunDirectory, natural_order
 from expbench.results.manifest import WATCH_MANIFEST
 from expbench.results.metrics import METRICS
 from expbench.results.schema import Result
+from expbench.results.units import iso_date
 
 
 class Results(list[Result]):
@@ -95,6 +96,7 @@ def flat_row(result: Result) -> dict[str, Any]:
         **{metric.name: metric.value(result) for metric in METRICS if metric.in_csv},
         "error": result.error and result.error.message,
         "warnings": " ".join(result.warnings),
+        "started_at": iso_date(result.launches[0].started_at) if result.launches else None,
         **flat_settings(result),
     }
 

@@ -12,7 +12,7 @@ PARTS = {
     "optimizer": "the optimizer",
     "copies": "memory copies",
     "fsdp": "FSDP's copies",
-    "exposed_communication": "exposed communication",
+    "exposed_communication": "exposed transfers",
     "waiting_for_rank": "waiting for another rank",
     "idle_fsdp": "idle in FSDP's hooks",
     "idle_dtensor": "idle in DTensor's dispatch",
@@ -198,3 +198,4 @@ class Diagnosis:
     summary: Summary | None = None
     stragglers: list[Straggler] = field(default_factory=list)  # the costliest first
     slow_step: SlowStepDiagnosis | None = None  # the other fields describe the usual steps
+    step_ms: float | None = None  # what the findings' savings are a part of

@@ -18,9 +18,9 @@ from expbench.results.directory import MEASURED, RunDirectory, reading, require_
 from expbench.results.migrate import kind_from_files, migrate_manifest
 from expbench.results.schema import Result
 
-_MANIFEST, _LOCK, _CANCEL = "manifest.json", ".lock", ".cancel"
+MANIFEST, _LOCK, _CANCEL = "manifest.json", ".lock", ".cancel"
 WATCH_MANIFEST = "watch.json"  # a watched run has this instead, and no jobs
-_MARKERS = (_MANIFEST, WATCH_MANIFEST, "job.yaml", "result.json", "multirun.yaml")
+_MARKERS = (MANIFEST, WATCH_MANIFEST, "job.yaml", "result.json", "multirun.yaml")
 _TIMEOUT_S = 1.0  # `expbench status` takes the lock briefly, to test whether it is free
 
 
@@ -34,6 +34,12 @@ class Entry:
 
 
 @dataclass
+class Origin:
+    started_at: float
+    command: str  # as it was typed, without its secrets
+
+
+@dataclass
 class Manifest:
     """The list of jobs. It is written before any job's folder, so `resume` finds every job."""
 
@@ -41,6 +47,7 @@ class Manifest:
     entries: list[Entry]
     kind: str  # of the command that made the folder: see sweep/kind.py
     options: dict[str, Any] = field(default_factory=dict)  # that command's own
+    origin: Origin | None = None
 
 
 @dataclass
@@ -49,6 +56,7 @@ class StoredKind:
 
     kind: str
     options: dict[str, Any]
+    origin: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -61,9 +69,13 @@ class RootDirectory:
     def above(cls, directory: Path) -> "RootDirectory":
         if directory.is_dir():
             for folder in (directory, *directory.parents):
-                if (folder / _MANIFEST).exists() or (folder / WATCH_MANIFEST).exists():
+                if cls(folder).has_manifest:
                     return cls(folder)
         raise ConfigError(f"{directory} holds no run: name the folder of a run or a sweep.")
+
+    @property
+    def has_manifest(self) -> bool:
+        return (self.path / MANIFEST).exists() or (self.path / WATCH_MANIFEST).exists()
 
     def directory(self, entry: Entry) -> RunDirectory:
         return RunDirectory(Path(os.path.normpath(self.path / entry.folder)))
@@ -72,10 +84,10 @@ class RootDirectory:
         return os.path.relpath(directory.path, self.path)
 
     def write_manifest(self, manifest: Manifest) -> None:
-        write_json(self.path / _MANIFEST, manifest)
+        write_json(self.path / MANIFEST, manifest)
 
     def read_manifest(self) -> Manifest:
-        file = self.path / _MANIFEST
+        file = self.path / MANIFEST
         with reading(file):
             content = msgspec.json.decode(file.read_bytes(), type=dict[str, Any])
             migrate_manifest(content, self.path)
@@ -83,12 +95,12 @@ class RootDirectory:
 
     def read_kind(self) -> StoredKind:
         """It works without a readable manifest, which `report` and `export` do not need."""
-        file = self.path / _MANIFEST
+        file = self.path / MANIFEST
         with suppress(OSError, ConfigError), reading(file):  # fast, since it skips the jobs
             return msgspec.json.decode(file.read_bytes(), type=StoredKind)
         with suppress(OSError, ConfigError):  # an earlier release's has to be migrated
             manifest = self.read_manifest()
-            return StoredKind(manifest.kind, manifest.options)
+            return StoredKind(manifest.kind, manifest.options, manifest.origin)
         return StoredKind(kind_from_files(self.path), {})
 
     @contextmanager
@@ -134,7 +146,7 @@ class RootDirectory:
     def stop_if_asked(self) -> None:
         if (self.path / _CANCEL).exists():
             raise KeyboardInterrupt
-        require_present(self.path / _MANIFEST)
+        require_present(self.path / MANIFEST)
 
 
 def refuse_used(directories: Iterable[Path], key: str) -> None:

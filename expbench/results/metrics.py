@@ -160,7 +160,7 @@ METRICS = (
         in_csv=False,
     ),
     Metric("pipeline.measured_bubble", "share", column=Column(12, "bubble"), in_csv=False),
-    _throughput("peak_of", "text", Column(8, "of the peak in", _uses_dtype_peak)),
+    _throughput("peak_of", "text", Column(8, "peak of", _uses_dtype_peak)),
     Metric("active_parameters", "count", "model.active_parameters"),
     Metric("trained_parameters", "count", "model.trained_parameters"),
     Metric("experts.imbalance", "ratio", column=Column(13, "expert imbalance")),

@@ -62,6 +62,10 @@ class Prediction:
     def speed(self) -> float:
         return self.tokens_per_s or self.samples_per_s or 0.0
 
+    @property
+    def speed_per_rank(self) -> float:
+        return self.speed / (self.world_size or 1)
+
 
 @dataclass(frozen=True)
 class Traits:

@@ -225,6 +225,7 @@ class Result:
     command: str = ""  # the command line that reproduces this job
     config: dict[str, Any]
     revision: Revision | None = None
+    source_hashes: dict[str, str] = field(default_factory=dict)  # when it was first launched
     environment: Environment | None = None
     model: ModelFacts = field(default_factory=ModelFacts)
     launches: list[Launch] = field(default_factory=list)

@@ -1,6 +1,10 @@
-"""Formatting numbers for display."""
+"""Formatting numbers, dates and paths for display."""
 
 import math
+import time
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
 
 
 def counted(number: int, noun: str) -> str:
@@ -26,6 +30,22 @@ def size(count: int | None) -> str:
 
 def percent(share: float | None) -> str:
     return "" if share is None else f"{share:.1%}"
+
+
+def shown_path(path: Path) -> str:
+    """Relative, if it is within the working folder."""
+    with suppress(ValueError, OSError):
+        return str(path.relative_to(Path.cwd()))
+    return str(path)
+
+
+def date(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(timestamp))
+
+
+def iso_date(timestamp: float) -> str:
+    """In local time, with its offset."""
+    return datetime.fromtimestamp(timestamp).astimezone().isoformat(timespec="seconds")
 
 
 def duration(seconds: float) -> str:

@@ -69,7 +69,7 @@ class Command:
     def __init__(self, composer: Composer, overrides: Sequence[str], progress: Progress) -> None:
         if is_under_torchrun() and not any(each.startswith("cluster=") for each in overrides):
             overrides = ["cluster=external", *overrides]
-        self._composer = composer
+        self._composer, self._overrides_typed = composer, overrides
         self._progress = progress
         self._master = composer.master(overrides)
         with explained():
@@ -121,7 +121,7 @@ class Command:
         warn_if_too_large(self._jobs)
         if self._print_if_dry_run():
             return
-        self._claim("hydra.run.dir")
+        self._claim("hydra.run.dir", self._overrides_typed)
         self._callbacks.on_run_start(config=config, config_name=name)
         (returned,) = self._run([(composed, planned)])
         self._callbacks.on_run_end(config=config, config_name=name, job_return=returned)
@@ -150,7 +150,7 @@ class Command:
             sweeper = Plugins.instance().instantiate_sweeper(
                 hydra_context=context, task_function=self._run_batch, config=saveable
             )
-        self._claim("hydra.sweep.dir")
+        self._claim("hydra.sweep.dir", ["-m", *self._overrides_typed])
         self._callbacks.on_multirun_start(config=master, config_name=name)
         with explained():
             sweeper.sweep(arguments=task_overrides(master))
@@ -203,7 +203,9 @@ class Command:
                 self._progress.say(f"\n{text}")
         return bool(dry)
 
-    def _claim(self, key: str) -> None:
+    def _claim(self, key: str, words: Sequence[str]) -> None:
+        """`words` are the command's arguments, for `expbench list`."""
+        self.kind.begin([*words, *self._composer.flags], self._composer.command)
         directories = [planned.directory.path for planned in self._jobs]
         refuse_used([self.root.path, *directories], key)
         self._dispatcher.check(self._jobs, self.root)

@@ -14,12 +14,13 @@ from expbench.launch.supervisor import LaunchObserver, Turns
 from expbench.results.directory import require_present
 from expbench.results.records import LaunchRequest
 from expbench.results.warnings import failed_after_timing
-from expbench.sweep.history import JobHistory, current_commit
+from expbench.sweep.history import JobHistory
 from expbench.sweep.largest_batch import find_largest_batch
 from expbench.sweep.plan import PlannedJob
 from expbench.sweep.policy import Policy
 from expbench.sweep.progress import Progress
 from expbench.sweep.turns import CannotTakeTurns, LiveLaunch, Side, run_in_turns
+from expbench.system.git import current_commit
 
 
 class Driver(LaunchObserver):

@@ -8,6 +8,7 @@ import yaml
 
 from expbench.config.errors import ConfigError
 from expbench.config.keys import updated
+from expbench.config.references import edited_files
 from expbench.config.validate import checked_setting
 from expbench.results.manifest import RootDirectory
 from expbench.results.schema import FINISHED, Result
@@ -45,7 +46,8 @@ def jobs_to_resume(jobs: Sequence[PlannedJob], changes: dict[str, Any]) -> list[
             continue
         # If the user has fixed the code after a failure, its launches measured other code.
         has_failed = result is not None and result.status in ("failed", "oom")
-        is_obsolete = has_failed and planned.edited_files() and not planned.is_extended
+        is_edited = result is not None and edited_files(result.source_hashes)
+        is_obsolete = has_failed and is_edited and not planned.is_extended
         done = 0
         if result and not is_obsolete:
             saved = planned.directory.launches_saved(planned.job.processes)

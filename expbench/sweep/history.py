@@ -2,12 +2,11 @@
 
 import os
 import platform
-import subprocess
-from contextlib import suppress
 from dataclasses import asdict, replace
 from importlib import metadata
 from typing import Any
 
+from expbench.config.references import edited_files, source_hashes
 from expbench.config.secret_variables import mask_for
 from expbench.config.warnings import JobWarning
 from expbench.launch.nccl import network_in
@@ -38,6 +37,7 @@ class JobHistory:
         self.task = task_of(planned.job)
         self.records = JobRecords[Any]()
         self.result = self._blank = planned.blank
+        self._source_hashes = source_hashes(self.job)
         self._commit = self.job.revision or commit
         self._environment: Environment | None = None
         self._attempt: Result | None = None
@@ -123,7 +123,8 @@ class JobHistory:
     def publish(self, status: Status, error: Error | None = None) -> None:
         """Writes the result. The task may override the status, as when verification fails."""
         error = error and replace(error, message=mask_for(self.job)(error.message))
-        result = replace(self._blank, status=status, error=error).with_warnings(self._warnings)
+        result = replace(self._blank, status=status, error=error, source_hashes=self._source_hashes)
+        result = result.with_warnings(self._warnings)
         if self._environment:
             result = with_environment(result, self.job, self._environment)
         self.result = self.task.summarize(result, self.job, self.directory, self.records)
@@ -148,8 +149,9 @@ class JobHistory:
         self._warnings = [each for each in pairs if each.kind in _KEPT_WARNINGS]
         if outdated_definitions(stored):
             self.warn(launches_added_elsewhere("expbench's way of measuring"))
-        for file in planned.edited_files():
-            self.warn(launches_added_elsewhere(str(file)))
+        self._source_hashes = stored.source_hashes or self._source_hashes
+        for file in edited_files(stored.source_hashes):
+            self.warn(launches_added_elsewhere(file))
         if (before := stored.environment) is not None:
             if before.git_commit != ((self._commit or "").removesuffix("-dirty") or None):
                 self.warn(launches_added_elsewhere("the project's git commit"))
@@ -161,11 +163,3 @@ class JobHistory:
                 if before.hostname != platform.node():
                     self.warn(launches_added_elsewhere("the machine"))
         self.publish("running")
-
-
-def current_commit() -> str | None:
-    """Returns the git commit of the working directory, which is the user's project."""
-    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    with suppress(OSError, subprocess.TimeoutExpired):
-        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip()
-    return None

@@ -3,6 +3,8 @@
 A folder's manifest names its kind, which supplies the launch policy, resuming and the report.
 """
 
+import shlex
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,13 +15,14 @@ from expbench.compare.ranking import ranked
 from expbench.config.errors import ConfigError
 from expbench.config.keys import updated
 from expbench.config.schema import Job
+from expbench.config.secret_variables import hidden_in_override
 from expbench.launch.clusters.base import Cluster
 from expbench.launch.clusters.slurm.ending import RESTARTED
 from expbench.report.document import Document
 from expbench.report.terminal import show
 from expbench.report.wandb import send_to_wandb
 from expbench.results.collection import read_folder, watched_runs
-from expbench.results.manifest import Manifest, RootDirectory
+from expbench.results.manifest import Manifest, Origin, RootDirectory
 from expbench.results.schema import FINISHED, Result
 from expbench.sweep.driver import Driver
 from expbench.sweep.exits import exit_status
@@ -31,6 +34,7 @@ from expbench.sweep.progress import Progress
 from expbench.sweep.publish import publish
 from expbench.sweep.report.document import sweep_document
 from expbench.sweep.report.files import write_report
+from expbench.system.secrets import HIDDEN, replace_secrets
 
 # They are named, not imported, so that each can live with its feature.
 KINDS = {
@@ -49,10 +53,22 @@ class Kind:
 
     def __init__(self, root: RootDirectory, **options: Any) -> None:
         self.root, self.options = root, options
+        self.origin: Origin | None = None
+
+    def begin(self, words: Sequence[str], script: Sequence[str]) -> None:
+        """Notes the time and the command line, which is `expbench WORDS -- SCRIPT`."""
+        typed = [
+            word for word in words if not word.startswith(("hydra.run.dir", "hydra.sweep.dir"))
+        ]
+        line = ["expbench", *map(hidden_in_override, typed), *(["--"] if script else [])]
+        line += replace_secrets("", list(script), lambda secret: HIDDEN)
+        self.origin = Origin(time.time(), shlex.join(line))
 
     def write_manifest(self, jobs: Sequence[PlannedJob]) -> None:
         entries = [planned.entry(self.root) for planned in jobs]
-        self.root.write_manifest(Manifest(str(Path.cwd()), entries, self.name, self.options))
+        self.root.write_manifest(
+            Manifest(str(Path.cwd()), entries, self.name, self.options, self.origin)
+        )
 
     # Running
 
@@ -99,7 +115,7 @@ class Kind:
         jobs = [each for each in planned_jobs(self.root) if each.directory.job_file.exists()]
         if jobs and self.root.folder(jobs[0].directory) != ".":  # a single run has no report
             results, folder = [planned.result() for planned in jobs], self.root.path
-            write_report(results, folder, self.document(results, folder))
+            write_report(self.ordered(results), folder, self.document(results, folder))
         send_to_wandb([planned.result() for planned in ran], self.root.path, progress.say)
 
     # Resuming and cancelling
@@ -142,16 +158,16 @@ class Kind:
         """What `status` shows instead of the table of jobs."""
         return None
 
-    def report(self, wandb_project: str | None) -> None:
-        """Rebuilds the folder's report from the disk, and prints it."""
+    def report(self, wandb_project: str | None, printed: Document | None = None) -> None:
+        """Rebuilds the folder's report from the disk, and prints it or another document."""
         folder = self.root.path
         results, problems = self.read_results()
         document = self.document(results, folder)
         document.warnings = [*problems, *watched_runs(folder)]
         try:
-            write_report(results, folder, document)
+            write_report(self.ordered(results), folder, document)
         finally:  # print the results even if the folder is read-only
-            show(document)
+            show(printed or document)
         if wandb_project:
             send_to_wandb(results, folder, Progress().say, wandb_project)
 
@@ -165,6 +181,10 @@ class Kind:
     def read_results(self) -> tuple[Sequence[Result], Sequence[str]]:
         """The folder's results, and a sentence on each that cannot be read."""
         return read_folder(self.root.path)
+
+    def ordered(self, results: Sequence[Result]) -> Sequence[Result]:
+        """The order of summary.csv."""
+        return ranked(results)
 
     def best(self, results: Sequence[Result]) -> Result | None:
         return next(iter(ranked([each for each in results if each.status == "ok"])), None)
@@ -183,4 +203,6 @@ def kind_of(root: RootDirectory) -> Kind:
     stored = root.read_kind()
     if stored.kind not in KINDS:
         raise ConfigError(f"`expbench {stored.kind}` made {root.path}: upgrade expbench.")
-    return resolve_name(KINDS[stored.kind])(root, **stored.options)
+    kind: Kind = resolve_name(KINDS[stored.kind])(root, **stored.options)
+    kind.origin = stored.origin
+    return kind

@@ -11,7 +11,6 @@ from typing import Any
 from expbench.config.errors import ConfigError, Conflict
 from expbench.config.hydra.compose import Composed
 from expbench.config.keys import as_dict, parse_override, shown_override, updated
-from expbench.config.references import job_references, source_file
 from expbench.config.resolve import Resolved
 from expbench.config.revision import repository, subject_and_depth
 from expbench.config.schema import Job
@@ -76,14 +75,6 @@ class PlannedJob:
     def result(self) -> Result:
         """Returns the result on disk, or the initial result if none has been written."""
         return self.directory.read_result() if self.directory.result_file.exists() else self.blank
-
-    def edited_files(self) -> list[Path]:
-        """The job's own source files that have been written since its first launch."""
-        first = self.directory.record_file(0, 0)
-        if self.job.revision or not first.exists():
-            return []
-        files = filter(None, map(source_file, job_references(self.job).values()))
-        return [x for x in files if x.exists() and x.stat().st_mtime > first.stat().st_mtime]
 
     def entry(self, root: RootDirectory) -> Entry:
         folder = root.folder(self.directory)

@@ -1,4 +1,4 @@
-"""What is shown while jobs run: a bar on a terminal, plain lines anywhere else."""
+"""What is shown while jobs run: a bar on a terminal, and a line now and then anywhere else."""
 
 import math
 import sys
@@ -19,12 +19,13 @@ from expbench.compare.questions import Question
 from expbench.config.schema import Job
 from expbench.config.secret_variables import mask_for
 from expbench.launch.protocol import StepProgress
+from expbench.report.fitting import fitted
 from expbench.report.terminal import reader_may_leave
 from expbench.results.collection import varying_keys
 from expbench.results.directory import RunDirectory
 from expbench.results.records import Launch
 from expbench.results.schema import Result
-from expbench.results.units import counted, figure
+from expbench.results.units import counted, figure, shown_path
 from expbench.sweep.report import wording
 from expbench.system.secrets import Mask
 
@@ -32,7 +33,23 @@ Item = TypeVar("Item")
 
 _MAX_TICK_BYTES = 1 << 20
 _COUNTING_INTERVAL_S = 2
-_MAX_JOBS_ANNOUNCED = 200
+_MAX_JOBS_ANNOUNCED, _MAX_SKIPPED_ANNOUNCED = 200, 4
+# Between two lines of one kind in a log. The interval grows with the time that has passed.
+_MIN_INTERVAL_S, _MAX_INTERVAL_S, _INTERVAL_SHARE = 15, 300, 0.25
+
+
+class _Throttle:
+    def __init__(self) -> None:
+        self._started = self._last = time.monotonic()
+
+    def is_due(self) -> bool:
+        """If so, the next interval starts."""
+        now = time.monotonic()
+        interval_s = max(_MIN_INTERVAL_S, _INTERVAL_SHARE * (now - self._started))
+        if now - self._last < min(interval_s, _MAX_INTERVAL_S):
+            return False
+        self._last = now
+        return True
 
 
 class Progress:
@@ -49,6 +66,8 @@ class Progress:
         self._bar = Bar(BarColumn(), MofNCompleteColumn(), "launches", TimeElapsedColumn())
         self._task = self._bar.add_task("", total=None)
         self._live: Live | None = None
+        self._work_lines, self._standing_lines = _Throttle(), _Throttle()
+        self._is_verbose = self._shows_steps = False
 
     def counting(self, what: str, jobs: Sequence[Item], unit: str = "jobs") -> Iterator[Item]:
         """Yields the jobs, and says how far it has got if that takes a while."""
@@ -66,14 +85,18 @@ class Progress:
         running = [job for job in jobs if not job.error]
         places = ", ".join(dict.fromkeys(map(wording.describe_place, running)))
         what = counted(len(running), "job") + (f" on {places}" if places else "")
-        self.say(f"Running {what} in {directory}" if directory else f"A dry run of {what}")
-        for job in jobs[:_MAX_JOBS_ANNOUNCED]:
+        where = f"Running {what} in {shown_path(directory)}" if directory else None
+        self.tell(where or f"A dry run of {what}")
+        listed = jobs[:_MAX_JOBS_ANNOUNCED]
+        if directory and not any(job.config["verbose"] for job in jobs):
+            listed = [*running[:1], *[job for job in jobs if job.error][:_MAX_SKIPPED_ANNOUNCED]]
+        for job in listed:
             outline = f"skipped. {job.error.message}" if job.error else wording.describe_job(job)
-            self.say(f"  {self._name(job)}: {outline}")
-        if len(jobs) > _MAX_JOBS_ANNOUNCED:
-            self.say(f"  and {len(jobs) - _MAX_JOBS_ANNOUNCED:,} more")
+            self.tell(f"  {self._name(job)}: {outline}")
+        if more := len(jobs) - len(listed):
+            self.tell(f"  and {counted(more, 'more job')}")
         for warning in dict.fromkeys(warning for job in jobs for warning in job.warnings):
-            self.say(f"warning: {warning}")
+            self.tell(f"warning: {warning}")
 
     def name_jobs_by(self, keys: Sequence[str]) -> None:
         """For jobs that are not announced. Each is named by those keys that it overrides."""
@@ -98,12 +121,18 @@ class Progress:
         self._label, self._latest_step = self._launch_label(result, launch), ""
         shows_log = launch == 0 and (job.verbose or job.compiler.backend == "print")
         self._log = _LogTail(directory.log_file(0), mask_for(job)) if shows_log else None
+        self._is_verbose = job.verbose
+        self._shows_steps = job.verbose or "train.log_every" in result.overrides
         self._draw()
 
     def step_done(self, progress: StepProgress) -> None:
         self._latest_step = str(progress)
-        if not (self._live or self._log):  # the log has the same line
+        if self._live or self._log:  # the log has the same line
+            return
+        if self._shows_steps:
             self.say(f"    {progress}")
+        elif self._work_lines.is_due():
+            self.tell(f"{self._label}, {progress}")
 
     def tick(self) -> None:
         if self._log:
@@ -122,14 +151,14 @@ class Progress:
         prefix = f"[{count}] {self._launch_label(result, launch)}"
         if result.error:
             self._explain(prefix, result, directory)
-        elif not self._live:
+        elif not self._live and (self._is_verbose or self._done == 1 or self._work_lines.is_due()):
             if launch == "verify" and result.verification:
                 outcome = wording.describe_verification(result)
             elif result.launches and launch != "verify":
                 outcome = f"{figure(fmean(result.launches[-1].step_ms))} ms per step"
             else:
                 outcome = "done"
-            self.say(f"{prefix}: {outcome}")
+            self.tell(f"{prefix}: {outcome}")
 
     def unsettled(self, questions: Sequence[Question], spent_s: float) -> None:
         """Show the widest of the intervals that launching has yet to narrow."""
@@ -151,8 +180,8 @@ class Progress:
     def standing(self, text: str) -> None:
         """Show the answer so far, which stays under the bar."""
         self._standing = text
-        if not self._live:
-            self.say(text)
+        if not self._live and (self._is_verbose or self._standing_lines.is_due()):
+            self.tell(text)
 
     def news(self, jobs: Sequence[Result], text: str) -> None:
         """Print a status update about jobs that another driver runs."""
@@ -195,6 +224,9 @@ class Progress:
             lines = [self._label, self._latest_step, *filter(None, [self._standing])]
             view = Group(self._bar.get_renderable(), *map(Text, lines))
             self._live.update(view, refresh=True)
+
+    def tell(self, sentence: str) -> None:
+        self.say(fitted(sentence))
 
     def say(self, text: str, is_error: bool = False) -> None:
         if self._live:

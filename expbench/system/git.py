@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -14,6 +15,14 @@ def git(folder: Path, *arguments: str, env: Mapping[str, str] | None = None) -> 
     except FileNotFoundError:
         return None
     return None if done.returncode else done.stdout
+
+
+def current_commit() -> str | None:
+    """That of the working folder, which is the user's project. It may end in -dirty."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip()
+    return None
 
 
 def top_level(folder: Path) -> Path | None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from expbench.report.plots import Chart, Point, chart, full_width, line
-from expbench.tune.files import NOT_COMPARABLE, START
+from expbench.tune.files import START
 from expbench.tune.outcome import Tuning
 
 _MARKERS = {
@@ -22,13 +22,13 @@ def speed_against_memory(tuning: Tuning) -> list[Chart]:
         figures = {n: (each.peak_bytes, each.speed) for n, each in guesses.items()}
         unit = "tokens/s" if any(each.tokens_per_s for each in guesses.values()) else "samples/s"
     else:
-        others = {n for n, why in tuning.state.excluded.items() if why in NOT_COMPARABLE}
+        standings = tuning.standings
         figures = {
-            n: (x.memory.peak_bytes, tuning.rate(x))
-            for n, x in tuning.measured.items()
-            if n not in others
+            n: (x.result.memory.peak_bytes, x.gain or tuning.rate(x.result))
+            for n, x in standings.items()
         }
-        unit = f"{tuning.unit}s/s"
+        has_gains = any(each.gain for each in standings.values())
+        unit = "speed over the starting set-up's" if has_gains else f"{tuning.unit}s/s"
     if not (plotted := {n: (peak, speed) for n, (peak, speed) in figures.items() if peak}):
         return []
     is_large = max(peak for peak, _ in plotted.values()) > 2**32

@@ -17,6 +17,7 @@ from expbench.launch.task import task_of
 from expbench.prediction.resolve import resolve_for
 from expbench.report.wandb import require_wandb
 from expbench.results.manifest import RootDirectory, refuse_used
+from expbench.results.units import shown_path
 from expbench.sweep.command import with_sweep_dir
 from expbench.sweep.dispatch import Dispatcher
 from expbench.sweep.plan import PlannedJob
@@ -56,6 +57,7 @@ class TuneCommand:
         self._dispatcher = Dispatcher(progress)
         self._absent: Profile | None = None  # the `hardware=` profile, if the cluster lacks it
         self.kind = TuneKind(RootDirectory(sweep_directory(self._master)))
+        self.kind.begin(["tune", *overrides, *composer.flags], composer.command)
         self.has_folder = False
 
     def execute(self, started: float) -> None:
@@ -67,7 +69,7 @@ class TuneCommand:
             space, jobs = self._plan(budget)
             state = TuningState(budget_s)
             for line in introduction(space, state):
-                self._progress.say(line)
+                self._progress.tell(line)
             if space.predicted_for:
                 state.ranking, state.excluded = ranked_by_prediction(space)
             else:
@@ -95,7 +97,7 @@ class TuneCommand:
                 self.has_folder = True
                 try:
                     if planned:
-                        self._progress.say(f"Running in {root.path}")
+                        self._progress.say(f"Running in {shown_path(root.path)}")
                         self._dispatcher.run(starting, self.kind)
                         self._dispatcher.close()
                 finally:

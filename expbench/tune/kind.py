@@ -56,7 +56,8 @@ class TuneKind(Kind):
         """Only the winner goes to W&B."""
         tuning, folder = self.tuning(), self.root.path
         store_fixes(tuning, folder, progress)
-        write_report(list(tuning.results.values()), folder, tuning_document(tuning, folder))
+        results = self.ordered(list(tuning.results.values()))
+        write_report(results, folder, tuning_document(tuning, folder))
         if tuning.state.is_finished and tuning.best:
             send_to_wandb([tuning.best], folder, progress.say)
 

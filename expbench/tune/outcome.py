@@ -15,6 +15,13 @@ LEAST_RATIO = 1.02  # a change that gains less adds nothing
 
 
 @dataclass
+class Standing:
+    result: Result
+    gain: float | None  # its speed over the start's, from the same stage of the search
+    is_fresh: bool = False
+
+
+@dataclass
 class Tuning:
     space: Space
     state: TuningState
@@ -58,6 +65,26 @@ class Tuning:
         """The winner's speed over that of the starting set-up, in fresh launches of both."""
         best, start = self.fresh, self._timed(self.state.start)
         return time_ratio(best, start) if best and start and self.winner != START else None
+
+    @cached_property
+    def standings(self) -> dict[int, Standing]:
+        """Each comparable set-up that was timed, with the figures that the answer quotes."""
+        excluded, winner, gain = self.state.excluded, self.winner, self.gain
+        timed = {n: x for n, x in self.measured.items() if excluded.get(n) not in NOT_COMPARABLE}
+        start = self.rate(timed[START]) if START in timed else None
+        found = {n: Standing(x, start and self.rate(x) / start) for n, x in timed.items()}
+        if gain and (fresh_start := self._timed(self.state.start)):
+            found[START] = Standing(fresh_start, 1.0, is_fresh=True)
+        if winner is not None and self.fresh:
+            searched = found[winner].gain if winner in found else None
+            found[winner] = Standing(self.fresh, gain.value if gain else searched, is_fresh=True)
+        return found
+
+    @property
+    def untried(self) -> list[int]:
+        """The set-ups that were neither timed nor ruled out."""
+        known = self.measured.keys() | self.state.excluded.keys()
+        return [n for n, x in enumerate(self.space.candidates) if n not in known and not x.conflict]
 
     @property
     def lower_precision(self) -> tuple[Result, Result, Ratio] | None:

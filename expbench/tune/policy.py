@@ -14,12 +14,13 @@ from expbench.compare.estimator import Ratio
 from expbench.config.keys import updated
 from expbench.config.script_keys import CHANGE_OF
 from expbench.results.schema import Error, Result, Status
-from expbench.sweep.history import JobHistory, current_commit
+from expbench.sweep.history import JobHistory
 from expbench.sweep.kind import Kind
 from expbench.sweep.plan import planned_jobs
 from expbench.sweep.policy import Policy
 from expbench.sweep.progress import Progress
 from expbench.sweep.publish import close_open
+from expbench.system.git import current_commit
 from expbench.tune.budget import Budget
 from expbench.tune.comparable import is_loss_unchecked
 from expbench.tune.files import START, Exclusion, Space, Trial, TuningState

@@ -10,10 +10,10 @@ from typing import Any, get_args
 
 from expbench.compare.estimator import Ratio
 from expbench.export.settings import is_exportable
-from expbench.report.document import Answer, Charts, Document, Lines, PageOnly, Table, TextOnly
+from expbench.report.document import Answer, Charts, Document, Lines, PageOnly, TextOnly
 from expbench.report.fixes import fixes_block
 from expbench.results.schema import Result
-from expbench.results.units import counted, figure, percent, size
+from expbench.results.units import counted, figure, shown_path, size
 from expbench.results.warnings import NOISE
 from expbench.sweep.report.document import sweep_document, where_results_are
 from expbench.sweep.report.wording import describe_verification
@@ -22,8 +22,9 @@ from expbench.tune.chart import speed_against_memory
 from expbench.tune.comparable import loss_couples_samples
 from expbench.tune.files import START, TOO_LARGE, Exclusion, Space, TuningState
 from expbench.tune.outcome import Tuning
+from expbench.tune.tables import ROWS, tables
 
-_ROWS, _CAUSES = 8, 3
+_CAUSES = 3
 _HEADROOM = 1.02  # launches of one job differ a little in their peak
 _REASONS: dict[Exclusion, str] = {
     "conflict": "cannot run",
@@ -75,16 +76,14 @@ def tuning_document(tuning: Tuning, folder: Path) -> Document:
     jobs = sweep_document(list(tuning.results.values()), folder, with_ranking=False)
     body = (
         Charts(partial(speed_against_memory, tuning)),
-        _changes(tuning) if tuning.space.grows else _leaders(tuning),
+        *tables(tuning),
         Lines([*_ruled_out(tuning), *_cautions(tuning)]),
         PageOnly(lambda: [*jobs.summary, *jobs.body]),
-    )
-    summary = (
-        Answer(list(_conclusions(tuning))),
-        _fixes(tuning),
         TextOnly(lambda: [Lines([*_next_step(tuning, folder), where_results_are(folder)])]),
     )
-    return Document(body, summary, title=jobs.title, subtitle=jobs.subtitle)
+    summary = Answer([*_conclusions(tuning), *_coverage(tuning)]), _fixes(tuning)
+    title = f"Tuning {tuning.space.base.model.label}"
+    return Document(body, summary, title=title, subtitle=jobs.subtitle)
 
 
 def _fixes(tuning: Tuning) -> Lines:
@@ -95,6 +94,7 @@ def _fixes(tuning: Tuning) -> Lines:
 
 
 def _next_step(tuning: Tuning, folder: Path) -> Iterator[str]:
+    folder = Path(shown_path(folder))
     if not tuning.state.is_finished:
         where = shlex.quote(str(folder))
         yield f"Not finished: see `expbench status {where}`, or `expbench resume {where}`."
@@ -146,8 +146,9 @@ def as_json(tuning: Tuning, folder: Path) -> dict[str, Any]:
         "finished": state.is_finished,
         "candidates": sum(not each.conflict for each in space.candidates),
         "measured": len(measured),
+        "untried": 0 if space.predicted_for else len(tuning.untried),
         "spent_s": state.spent_s,
-        "runners_up": [set_up(n, measured.get(n)) for n in tuning.runners_up[:_ROWS]],
+        "runners_up": [set_up(n, measured.get(n)) for n in tuning.runners_up[:ROWS]],
         "ruled_out": [
             set_up(n, measured.get(n)) | {"reason": reason, "error": _cause(tuning, n)}
             for n, reason in state.excluded.items()
@@ -156,48 +157,8 @@ def as_json(tuning: Tuning, folder: Path) -> dict[str, Any]:
     }
 
 
-def _changes(tuning: Tuning) -> Table:
-    winner = tuning.space.candidates[tuning.winner or START].settings.items()
-    rows = [
-        [
-            x.label,
-            f"{x.ratio:.2f}x",
-            str(x.pairs),
-            percent(x.share or 0) if x.overrides.items() <= winner else "left out",
-        ]
-        for x in gains.shares(tuning)
-    ]
-    return Table("changes", ["change"], ["its own gain", "pairs", "share of the gain"], rows)
-
-
-def _leaders(tuning: Tuning) -> Table:
-    """The winner and the runners-up, with the figures of the search's launches."""
-    candidates = tuning.space.candidates
-    ranking = [] if tuning.winner is None else [tuning.winner, *tuning.runners_up]
-    names = {n: candidates[n].label + (" (the start)" if n == START else "") for n in ranking}
-    if tuning.space.predicted_for:
-        predictions = {n: prediction for n in ranking if (prediction := candidates[n].prediction)}
-        unit = (
-            "tokens/s" if any(each.tokens_per_s for each in predictions.values()) else "samples/s"
-        )
-        headings, columns = ["set-up"], ["predicted ms", unit, "peak memory"]
-        rows = {
-            n: [names[n], figure(x.step_ms), figure(x.speed), size(x.peak_bytes)]
-            for n, x in predictions.items()
-        }
-    else:
-        headings, columns = ["job", "set-up"], ["launches", f"{tuning.unit}s/s", "peak memory"]
-        rows, measured = {}, tuning.measured
-        for n in ranking:
-            if result := measured.get(n):
-                speed, peak = figure(tuning.rate(result)), size(result.memory.peak_bytes)
-                rows[n] = [result.name, names[n], str(len(result.launches)), speed, peak]
-    minor = {index for index, n in enumerate(rows) if n not in (*ranking[:_ROWS], START)}
-    return Table("set-ups", headings, columns, list(rows.values()), minor)
-
-
-def _conclusions(tuning: Tuning) -> Iterator[str]:
-    space, state, winner = tuning.space, tuning.state, tuning.winner
+def _coverage(tuning: Tuning) -> Iterator[str]:
+    space, state = tuning.space, tuning.state
     valid = sum(not each.conflict for each in space.candidates)
     if space.predicted_for:
         predicted = sum(each.prediction is not None for each in space.candidates)
@@ -211,8 +172,17 @@ def _conclusions(tuning: Tuning) -> Iterator[str]:
         yield f"Measured {counted(len(tuning.measured), 'set-up')} in {state.spent_s:.0f} s."
     else:
         yield f"Measured {len(tuning.measured)} of {valid:,} set-ups in {state.spent_s:.0f} s."
+        untried = len(tuning.untried)
+        if ruled_out := valid - len(tuning.measured) - untried:
+            yield f"  {ruled_out:,} more were ruled out without being timed."
+        if untried:
+            yield f"  {untried:,} were not tried: the search spends its time on the most promising."
+
+
+def _conclusions(tuning: Tuning) -> Iterator[str]:
+    space, winner = tuning.space, tuning.winner
     if winner is None:
-        if state.is_finished:
+        if tuning.state.is_finished:
             yield from _no_winner(tuning)
     elif space.predicted_for:
         yield from _predicted_winner(space, winner)

@@ -22,7 +22,7 @@ class WatchKind(Kind):
     def own_status(self) -> Document:
         return status_document(read_run(self.root.path))
 
-    def report(self, wandb_project: str | None) -> None:
+    def report(self, wandb_project: str | None, printed: Document | None = None) -> None:
         if wandb_project:
             raise ConfigError("A watched run cannot be sent to W&B: leave out --wandb.")
         folder = self.root.path
@@ -35,7 +35,7 @@ class WatchKind(Kind):
             file = folder / live.TENSORBOARD / "findings" / EVENT_FILE
             write_atomically(file, events.content.getvalue())
         finally:  # print the results even if the folder is read-only
-            show(document)
+            show(printed or document)
 
     def check_resumable(self) -> None:
         raise ConfigError(

@@ -67,7 +67,11 @@ class Settings(TypedDict):
     hang_s: float | None
 
 
-class Manifest(TypedDict):
+class _ManifestOfLaterReleases(TypedDict, total=False):
+    commit: str | None  # of the working directory; it ends in -dirty if that has changes
+
+
+class Manifest(_ManifestOfLaterReleases):
     kind: Literal["watch"]
     format: int
     command: list[str]  # with secrets hidden

@@ -17,13 +17,14 @@ template: |
     expbench calibrate --output FILE    measure a cluster into a profile for predict
     expbench doctor [KEY=VALUE ...]     check a cluster before spending time on it
     expbench analyze PATH               explain why a step is slow, from a run's traces or your own
+    expbench list [DIR]                 past runs, newest first
     expbench report DIR                 rebuild the table, summary.csv and report.html
     expbench compare A B                the same question, for two runs or sweeps that have finished
     expbench status|resume|cancel DIR   manage a queued, running or interrupted run
 
   Groups (choose with GROUP=OPTION; add your own with --config-dir DIR)
   $APP_CONFIG_GROUPS
-  Examples
+  Examples (docs/tutorial.md walks through one script)
     expbench -- torchrun --nproc-per-node 2 train.py
     expbench -m script.path=train.py +script.flags.batch-size=16,32 world_size=1,2
     expbench model=hf_bert model.size=tiny parallelism=fsdp
@@ -59,4 +60,4 @@ template: |
     train.mode                full, backward, forward
 
   `expbench --cfg job` prints every key, and `expbench --hydra-help` Hydra's own flags.
-  Exit status: 0 success, 1 a job or a --fail-slower check failed, 2 bad input.
+  Exit status: 0 success, 1 a job or a --fail-slower check failed, 2 bad input, 3 undecided.

@@ -68,7 +68,8 @@ class Job:
     process. A changed script is [checked](speeding-up.md#the-check) against the untouched one,
     unless you set this to false."""
     verbose: bool = False
-    """Print the wrapped model and dynamo's logs during the first launch."""
+    """Print the wrapped model and dynamo's logs during the first launch, and list every job,
+    launch and progress line. Otherwise piped output gets a line every 15 seconds or more."""
     env: dict[str, Any] = field(default_factory=dict)
     """Environment variables for the ranks, set before anything is imported, as in
     `+env.NCCL_ALGO=Ring,Tree`."""

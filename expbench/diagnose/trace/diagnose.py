@@ -61,11 +61,10 @@ def diagnose(
     delays = find_stragglers(evidence)
     stragglers, found = [delay.straggler for delay in delays], findings(evidence, delays)
     slow_ranks = (each.ranks[0] for each in stragglers if each.cause.startswith("slow_rank"))
-    if found and evidence.profiler_us > _MAX_PROFILER_OVERHEAD * evidence.step_us:
+    if evidence.profiler_us > _MAX_PROFILER_OVERHEAD * evidence.step_us:
         warnings.append(
-            "The traced steps were much slower than the timed ones, so the findings may overstate "
-            "the milliseconds at stake. Rely on their order, or raise profiler.warmup and "
-            "profiler.steps."
+            "The traced steps were much slower than the timed ones, so the trace overstates the "
+            "host's share of a step. Try more profiler.warmup and profiler.steps."
         )
     summary = with_fp32_share(summarize_steps(steps), evidence)
     if summary.parts_ms["idle_between_kernels"] > _MAX_QUEUED_IDLE * summary.step_ms:
@@ -85,6 +84,7 @@ def diagnose(
         warnings=warnings,
         summary=summary,
         stragglers=stragglers,
+        step_ms=evidence.unprofiled(evidence.step_us) / 1000,
     )
 
 

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from expbench.config.schema import Job
     from expbench.results.schema import Experts
 
-_MOSTLY_HIDDEN = 1 / 3
+_MOSTLY_HIDDEN, _PARTLY_HIDDEN = 1 / 3, 0.8  # the share of a cost that is on the critical path
+_NEARLY_ALL = 0.9
 
 Reduce = Callable[[list[float]], float]
 
@@ -97,12 +98,15 @@ class Evidence:
             rank=worst.rank if is_alone else None,
         )
 
-    def describe(self, cost: Measured, what: str) -> str:
+    def describe(self, cost: Measured, what: str, is_inflated: bool = True) -> str:
+        """A cost that the profiler does not inflate is a larger share of the timed step."""
         where = "" if cost.rank is None else f" on rank {cost.rank}"
-        is_hidden = cost.critical_us < _MOSTLY_HIDDEN * cost.share * self.step_us
-        text = f"{cost.share:.0%} of the step{where} {what}"
-        if is_hidden:
+        time_us = cost.share * self.step_us
+        text = f"{self.share(self.unprofiled(time_us) if is_inflated else time_us)}{where} {what}"
+        if cost.critical_us < _MOSTLY_HIDDEN * time_us:
             text += " (mostly off the critical path, so fixing it alone saves little)"
+        elif cost.critical_us < _PARTLY_HIDDEN * time_us:
+            text += " (partly off the critical path)"
         return text
 
     def unprofiled(self, time_us: float) -> float:
@@ -110,20 +114,25 @@ class Evidence:
         return time_us * (1 - self.profiler_us / (self.step_us or 1))
 
     def share(self, time_us: float) -> str:
-        return f"{time_us / self.step_us:.0%} of the step"
+        """Of the step without the profiler, which savings are of too."""
+        return f"{min(1, time_us / self.unprofiled(self.step_us)):.0%} of the step"
 
     def can_follow(self, advice: Advice) -> bool:
         override = self.override_of(advice)
         return advice != NO_ADVICE and (not override or bool(self.context.checked(override)))
 
-    def finding(self, kind: str, at_stake_us: float, what: str, *choices: Advice) -> Finding:
-        """A finding with the first of `choices` that can be followed."""
-        at_stake_ms = min(at_stake_us, self.context.timed_step_us or at_stake_us) / 1000
+    def finding(
+        self, kind: str, cost_us: float, what: str, *choices: Advice, saved: float = 1.0
+    ) -> Finding:
+        """A finding with the first of `choices` that can be followed, and saves that share."""
+        at_stake_ms = saved * min(cost_us, self.context.timed_step_us or cost_us) / 1000
         if not (advice := next(filter(self.can_follow, choices), None)):
             message = f"{what}. The usual remedy is in use already, or does not suit this job."
             return Finding(kind, at_stake_ms, message, None)
         if override := self.override_of(advice):
             override = self.context.checked(override)
+        if saved < _NEARLY_ALL:
+            what += f". To save about {saved:.0%} of that time"
         return Finding(kind, at_stake_ms, f"{what}: try {override or advice.in_torch}", override)
 
     def override_of(self, advice: Advice) -> str | None:

@@ -25,6 +25,8 @@ def diagnose_job(
     diagnosis = diagnose(directory.path, context, reading)
     if result.slow_step:
         add_slow_step(diagnosis, result.slow_step, directory.slow_step_traces, context, reading)
+    if result.step_ms:
+        _in_terms_of(diagnosis, result.step_ms.mean)
     if result.phases_ms.data is not None:  # the timed steps are the better evidence
         others = [each for each in diagnosis.findings if each.kind != "data_loading"]
         diagnosis.findings = [loading, *others] if (loading := loader_finding(result)) else others
@@ -33,6 +35,14 @@ def diagnose_job(
         later = (n for n, each in enumerate(findings) if each.at_stake_ms < padding.at_stake_ms)
         findings.insert(next(later, len(findings)), padding)
     return diagnosis
+
+
+def _in_terms_of(diagnosis: Diagnosis, step_ms: float) -> None:
+    """The job's mean step may be shorter than that of the one launch that was traced."""
+    scale = min(1, step_ms / (diagnosis.step_ms or step_ms))
+    for finding in diagnosis.findings:
+        finding.at_stake_ms *= scale
+    diagnosis.step_ms = step_ms
 
 
 def job_context(result: Result, task: Rules) -> Context:

@@ -10,8 +10,20 @@ function escapeText(key, value) {
   return value.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 }
 
+// Of two labels that would overprint, the earlier one stays. Hovering and zooming show the other.
+function hideOverlappingLabels(element) {
+  const shown = [];
+  for (const label of element.querySelectorAll(".textpoint text")) {
+    const a = label.getBoundingClientRect();
+    const overlaps = (b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+    const isHidden = shown.some(overlaps);
+    label.style.visibility = isHidden ? "hidden" : "";
+    if (!isHidden) shown.push(a);
+  }
+}
+
 function draw(element) {
-  const { data, layout } = JSON.parse(element.firstElementChild.textContent, escapeText);
+  const { data, layout } = JSON.parse(element.querySelector("script").textContent, escapeText);
   const theme = getComputedStyle(document.documentElement);
   const [ink, rule] = ["--ink", "--rule"].map((name) => theme.getPropertyValue(name));
   for (const axis of [layout.xaxis, layout.yaxis]) {
@@ -34,6 +46,8 @@ function draw(element) {
   };
   element.style.height = `${layout.height ?? look.height}px`; // or a resize may collapse it
   Plotly.newPlot(element, data, { ...look, ...layout }, { responsive: true, displayModeBar: false });
+  element.on("plotly_afterplot", () => hideOverlappingLabels(element));
+  hideOverlappingLabels(element);
 }
 
 function drawWithin(root, selector) {
@@ -56,17 +70,44 @@ function sortBy(heading) {
   body.append(...[...body.rows].sort((a, b) => order(keyOf(a), keyOf(b))));
 }
 
-function openLinkedDetails() {
-  const details = document.getElementById(location.hash.slice(1));
-  if (details) details.open = true;
+let packedSections;
+
+async function unpack(details) {
+  const packed = document.getElementById("packed");
+  if (!packed || details.children.length > 1) return;
+  if (!packedSections) {
+    const bytes = Uint8Array.from(atob(packed.textContent), (each) => each.charCodeAt(0));
+    const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+    packedSections = new Response(stream).json();
+  }
+  const html = (await packedSections)[details.id];
+  if (html && details.children.length === 1) details.insertAdjacentHTML("beforeend", html);
+}
+
+// The other sections are closed, so that nothing on the screen belongs to another job.
+function showOnly(hash) {
+  const details = document.getElementById(decodeURIComponent(hash.slice(1)));
+  if (!(details instanceof HTMLDetailsElement)) return;
+  for (const other of document.querySelectorAll("details[open]")) other.open = other === details;
+  details.open = true;
+  details.scrollIntoView();
 }
 
 // Folded charts are drawn when they are opened, so that a long sweep loads quickly.
 drawWithin(document, "main > .gallery .chart");
 drawWithin(document, "details[open] .chart");
-document.addEventListener("toggle", ({ target }) => target.open && drawWithin(target, ".chart"), true);
+document.addEventListener("toggle", async ({ target }) => {
+  if (!target.open) return;
+  await unpack(target);
+  drawWithin(target, ".chart");
+}, true);
 for (const heading of document.querySelectorAll("th:has(button)")) {
   heading.addEventListener("click", () => sortBy(heading));
 }
-addEventListener("hashchange", openLinkedDetails);
-openLinkedDetails();
+// A second click on a link does not change the address.
+document.addEventListener("click", ({ target }) => target.matches('a[href^="#"]') && showOnly(target.hash));
+addEventListener("hashchange", () => showOnly(location.hash));
+showOnly(location.hash);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => {
+  document.querySelectorAll(".js-plotly-plot").forEach(draw);
+});

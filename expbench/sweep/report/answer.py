@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 from expbench.compare.parts import extra_time
@@ -9,7 +10,7 @@ from expbench.compare.ranking import Ranking, rankings
 from expbench.compare.revisions import histories
 from expbench.compare.work import common_unit, time_ratio
 from expbench.diagnose.shares import describe_shares
-from expbench.report.document import Answer, Block, Lines, PageOnly
+from expbench.report.document import Answer, Block, Lines, PageOnly, TextOnly
 from expbench.results.collection import label, setting, varying_keys
 from expbench.results.schema import Result
 from expbench.results.units import counted, figure
@@ -24,6 +25,10 @@ from expbench.sweep.report.wording import (
 _MAX_TIES_LISTED = 8
 _LARGE_LEAD = 2  # from here on, a ratio reads better than a percentage
 _EXPLAINED_GAP = 0.02
+_OVERLAP = (
+    "The jobs' own intervals overlap, but a lead has a narrower one: it compares launches of the "
+    "same round, which cancels the machine's drift."
+)
 _NOT_TRACED = ", but its traced steps did not: raise profiler.steps to see why"
 
 
@@ -43,22 +48,27 @@ def conclusions(results: Sequence[Result]) -> list[Conclusion]:
 
 
 def summary(results: Sequence[Result], found: Sequence[Conclusion]) -> Iterator[Block]:
-    yield from map(_answer, found)
+    for each in found:
+        yield from _answer(each)
     costs = islice(_loading_costs(results), MAX_NOTES)
     yield Lines(
         [*_different_work([each.ranking for each in found]), *costs, *_history_lines(results)]
     )
 
 
-def _answer(found: Conclusion) -> Block:
+def _answer(found: Conclusion) -> Iterator[Block]:
+    """Only the page says where each slower job's time went."""
+    is_contest = len(found.ranking.jobs) > 1
+    topic = f"{'Fastest' if is_contest else 'The only result'} for {found.workload}"
+    answer = partial(
+        Answer, topic=topic, headline=found.headline, command=found.ranking.best.command
+    )
+    if is_contest:
+        yield TextOnly(lambda: [answer(found.lines)])
     lines = [*found.lines, *islice(found.extra_times.values(), MAX_NOTES)]
     if (more := len(found.extra_times) - MAX_NOTES) > 0:
-        lines.append(f"report.html explains {counted(more, 'slower job')} too, under Each job.")
-    command = found.ranking.best.command
-    if len(found.ranking.jobs) > 1:
-        return Answer(lines, f"Fastest for {found.workload}", found.headline, command)
-    topic = f"The only result for {found.workload}"
-    return PageOnly(lambda: [Answer(lines, topic, found.headline, command)])
+        lines.append(f"Each job, below, explains {counted(more, 'more slower job')}.")
+    yield PageOnly(lambda: [answer(lines)])
 
 
 def _conclusion(
@@ -98,6 +108,8 @@ def _lead_lines(ranking: Ranking, keys: Sequence[str]) -> Iterator[str]:
     verdicts = {ranking.lead_over(other).verdict(job.margin) for other in ties}
     if not ties:
         yield "It is clearly ahead of every other job."
+        if any(_intervals_overlap(ranking, other) for other in ranking.jobs[1:]):
+            yield _OVERLAP
     elif job.is_adaptive and verdicts == {"same"}:
         yield f"It is as fast as {_job_list(ties)} to within {job.margin_pct:g}%."
     else:
@@ -106,6 +118,13 @@ def _lead_lines(ranking: Ranking, keys: Sequence[str]) -> Iterator[str]:
         if is_large and any(other is second for other in ties):
             doubt = "So few launches cannot prove even that lead, over"
         yield f"{doubt} {_job_list(ties)}: add launches with `expbench resume DIR {more}`."
+
+
+def _intervals_overlap(ranking: Ranking, other: Result) -> bool:
+    best, own = (x.step_ms.relative_error if x.step_ms else None for x in (ranking.best, other))
+    if best is None or own is None:
+        return False
+    return ranking.speed(ranking.best) * (1 - best) <= ranking.speed(other) * (1 + own)
 
 
 def _extra_times(ranking: Ranking, keys: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -3,12 +3,23 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from expbench.compare.ranking import Ranking
 from expbench.compare.revisions import History
 from expbench.compare.work import rate, time_ratio
 from expbench.diagnose.charts import diagnosis_charts
-from expbench.report.plots import Chart, Point, bars, chart, line, log_axis
+from expbench.report.plots import (
+    FASTER,
+    SLOWER,
+    Chart,
+    Point,
+    bars,
+    chart,
+    line,
+    log_axis,
+    title_with_count,
+)
 from expbench.results.collection import label, setting, varying_keys
 from expbench.results.schema import Collective, Result
 from expbench.sweep.report.wording import describe_revision
@@ -17,8 +28,8 @@ _MAX_BARS, _MAX_LINES, _MAX_STEPS = 16, 8, 300
 _LABEL_WIDTH = 36
 _IDEAL = {"line": {"dash": "dot", "color": "#888"}}
 _CHANGE_MARKERS = {
-    "slower": {"symbol": "triangle-down", "color": "#d62728", "size": 14},
-    "faster": {"symbol": "triangle-up", "color": "#2ca02c", "size": 14},
+    "slower": {"symbol": "triangle-down", "color": SLOWER, "size": 14},
+    "faster": {"symbol": "triangle-up", "color": FASTER, "size": 14},
 }
 
 
@@ -31,7 +42,8 @@ def sweep_charts(ranking: Ranking) -> Iterator[Chart]:
         _with_error(_short_label(job, keys), speed(job), job, keys) for job in jobs[:_MAX_BARS]
     ]
     title = f"Throughput, by {_without_group_prefix(', '.join(keys))}"
-    yield bars(_title_with_count(title, len(jobs), _MAX_BARS), unit, points)
+    yield bars(title_with_count(title, len(jobs), _MAX_BARS), unit, points)
+    yield from _against_the_best(ranking, keys)
     yield from _scaling(ranking, keys)
     yield from _buckets(jobs, keys)
     yield from _compilers(jobs, keys)
@@ -41,8 +53,21 @@ def sweep_charts(ranking: Ranking) -> Iterator[Chart]:
         names = [f"job {job.name}" for job, _ in with_memory[:_MAX_BARS]]
         style = {"text": names, "textposition": "top center", "cliponaxis": False}
         dots = [line("", points[:_MAX_BARS], "markers+text", **style)]
-        title = _title_with_count("Memory against throughput", len(points), _MAX_BARS)
+        title = title_with_count("Memory against throughput", len(points), _MAX_BARS)
         yield chart(title, "peak MiB per rank", unit, dots, rangemode="tozero")
+
+
+def _against_the_best(ranking: Ranking, keys: Sequence[str]) -> Iterator[Chart]:
+    """The intervals that the conclusion rests on. A job's own also holds the machine's drift."""
+    points = []
+    for job in ranking.jobs[1:_MAX_BARS]:
+        if (ratio := ranking.lead_over(job)).interval:
+            extra, low, high = (100 * (each - 1) for each in (ratio.value, *ratio.interval))
+            points.append(Point(_short_label(job, keys), extra, low, high, label(job, keys)))
+    if points:
+        title = f"Extra time over job {ranking.best.name}, compared round by round"
+        title = title_with_count(title, len(ranking.jobs) - 1, _MAX_BARS - 1)
+        yield bars(title, f"% more time for a {ranking.unit}", points, rangemode="tozero")
 
 
 def history_chart(history: History) -> Chart:
@@ -70,7 +95,7 @@ def bandwidth_charts(results: Sequence[Result]) -> Iterator[Chart]:
         for result in results[:_MAX_LINES]:
             if points := [_bandwidth(row) for row in result.collectives if row.op == op]:
                 lines.append(line(label(result, keys), points))
-        title = _title_with_count(
+        title = title_with_count(
             f"{op} (bars span the launches)", len(results), _MAX_LINES, "first"
         )
         yield chart(
@@ -84,7 +109,9 @@ def job_charts(result: Result) -> Iterator[Chart]:
             {"name": f"launch {number}", "mode": "lines", **_downsampled(launch.step_ms)}
             for number, launch in enumerate(result.launches[:_MAX_LINES], start=1)
         ]
-        yield chart("Step time over steps", "timed step", "ms", lines)
+        title = "Step time over steps, for each launch"
+        title = title_with_count(title, len(result.launches), _MAX_LINES, "first")
+        yield chart(title, "timed step", "ms", lines)
     if result.diagnosis:
         yield from diagnosis_charts(result.diagnosis)
     if timeline := result.memory.timeline:
@@ -123,9 +150,10 @@ def _scaling(ranking: Ranking, keys: Sequence[str]) -> Iterator[Chart]:
         ends, ticks = (min(sizes), max(sizes)), sorted(sizes)
         speeds.append(line("ideal", [Point(n, best * n) for n in ends], "lines", **_IDEAL))
         efficiencies.append(line("ideal", [Point(n, 100) for n in ends], "lines", **_IDEAL))
-        title = _title_with_count("Throughput against world size", len(groups), _MAX_LINES)
+        title = title_with_count("Throughput against world size", len(groups), _MAX_LINES)
         yield chart(title, "ranks", ranking.speed_unit, speeds, tickvals=ticks)
-        yield chart("Scaling efficiency", "ranks", "% of ideal", efficiencies, **log_axis(sizes))
+        title = title_with_count("Scaling efficiency", len(groups), _MAX_LINES)
+        yield chart(title, "ranks", "% of ideal", efficiencies, **log_axis(sizes))
 
 
 def _buckets(jobs: Sequence[Result], keys: Sequence[str]) -> Iterator[Chart]:
@@ -138,7 +166,7 @@ def _buckets(jobs: Sequence[Result], keys: Sequence[str]) -> Iterator[Chart]:
             line(name, [_with_error(cap(job), _step_ms(job), job, keys) for job in members])
             for name, members in groups[:_MAX_LINES]
         ]
-        title = _title_with_count("Step time against bucket size", len(groups), _MAX_LINES)
+        title = title_with_count("Step time against bucket size", len(groups), _MAX_LINES)
         yield chart(title, "bucket cap, MiB", "step ms", lines, **log_axis(map(cap, capped)))
 
 
@@ -146,7 +174,9 @@ def _compilers(jobs: Sequence[Result], keys: Sequence[str]) -> Iterator[Chart]:
     others = [key for key in keys if not key.startswith("compiler")]
     eager = {label(each, others): each for each in jobs if not each.job.compiler.backend}
     speedups, times, paybacks = [], [], []
-    for job in [job for job in jobs if job.compile.cold_s][:_MAX_BARS]:
+    compiled = [job for job in jobs if job.compile.cold_s]
+    titled = partial(title_with_count, count=len(compiled), shown=_MAX_BARS)
+    for job in compiled[:_MAX_BARS]:
         name, note, cold_s = _short_label(job, keys), label(job, keys), job.compile.cold_s or 0
         times.append(Point(name, cold_s, note=note))
         if (base := eager.get(label(job, others))) and (ratio := time_ratio(job, base)):
@@ -157,10 +187,10 @@ def _compilers(jobs: Sequence[Result], keys: Sequence[str]) -> Iterator[Chart]:
             else:
                 paybacks.append(Point(f"{name}: never", 0, note=note))
     if speedups:
-        yield bars("Speed-up over eager", "times", speedups)
-        yield bars("Steps to pay back compiling", "steps", paybacks)
+        yield bars(titled("Speed-up over eager"), "times", speedups)
+        yield bars(titled("Steps to pay back compiling"), "steps", paybacks)
     if times:
-        yield bars("Cold compile time", "s", times)
+        yield bars(titled("Cold compile time"), "s", times)
 
 
 def _groups_along(
@@ -203,10 +233,6 @@ def _short_label(job: Result, keys: Sequence[str]) -> str:
 
 def _without_group_prefix(text: str) -> str:
     return re.sub(r"(?<!\S)(parallelism|train|cluster)\.", "", text)
-
-
-def _title_with_count(title: str, count: int, shown: int, which: str = "best") -> str:
-    return title if count <= shown else f"{title}: the {which} {shown} of {count}"
 
 
 def _downsampled(times: Sequence[float]) -> dict[str, object]:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from expbench.compare.ranking import ranked
 from expbench.config.keys import spell
 from expbench.report.document import Document
 from expbench.report.html import write_page
@@ -18,13 +17,14 @@ _STARTS_A_FORMULA = ("=", "+", "-", "@")
 
 
 def write_report(results: Sequence[Result], folder: Path, document: Document) -> None:
+    """`results` are in the order of the CSV's rows."""
     if results:
         write_atomically(folder / "summary.csv", _summary(results).encode(errors="replace"))
     write_page(folder / "report.html", document)
 
 
 def _summary(results: Sequence[Result]) -> str:
-    rows = list(map(flat_row, ranked(results)))
+    rows = list(map(flat_row, results))
     table = io.StringIO()
     writer = csv.writer(table)
     writer.writerow(rows[0])

@@ -3,32 +3,35 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
-from expbench.compare.ranking import ranked
 from expbench.diagnose.report import finding_lines
 from expbench.results.schema import Result
 from expbench.results.warnings import NOISE
 from expbench.sweep.report.wording import abridged, error_summary
 
-MAX_NOTES = 12  # of each kind, such as findings or warnings
+MAX_NOTES = 12  # of each kind, such as errors or warnings
 _MAX_JOBS_LISTED = 12
 _ORDER = {"finding": 1, "warning": 2, "note": 3}  # errors come first
 _SEE_ABOVE = "The cause is above, and `expbench status` shows it again."
+_IN_THE_REPORT = "See the report, or `expbench analyze` on the job's folder."
 _NOISY = "Noisy results. Stop other work on the machine, or add launches."
 
 
 def grouped_notes(
     results: Sequence[Result], explained: Collection[str], hidden: Collection[str] = ()
 ) -> Iterator[str]:
-    """Those of the fastest jobs come first."""
+    """Of several jobs, only the first has its findings listed."""
     notes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for result in ranked(results):
+    with_findings = []
+    for result in results:
         if result.error and result.name not in explained:
             notes[result.status][error_summary(result.error)].append(result.name)
         elif result.error and len(results) > 1:
             notes[result.status][_SEE_ABOVE].append(result.name)
-        if result.diagnosis:
+        if result.diagnosis and result is results[0]:
             for line in finding_lines(result.diagnosis):
                 notes["finding"][line].append(result.name)
+        elif result.diagnosis and result.diagnosis.findings:
+            with_findings.append(result.name)
         if result.launches:
             for note in result.notes:
                 notes["note"][note].append(result.name)
@@ -36,6 +39,8 @@ def grouped_notes(
             if kind not in hidden:
                 is_noise = len(results) > 2 and kind in NOISE
                 notes["warning"][_NOISY if is_noise else warning].append(result.name)
+    if with_findings:
+        notes["finding"][_IN_THE_REPORT] = with_findings
     for kind in sorted(notes, key=lambda kind: _ORDER.get(kind, 0)):
         for text, names in list(notes[kind].items())[:MAX_NOTES]:
             yield f"{kind}{job_suffix(names, len(results))}: {text}"

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-from expbench.compare.ranking import ranked
 from expbench.compare.revisions import histories
 from expbench.diagnose.report import diagnosis_tables, finding_lines, summary_lines
 from expbench.report.document import Block, Charts, Details, Lines, Links, Text
+from expbench.report.plots import title_with_count
 from expbench.results.collection import label, varying_keys
 from expbench.results.directory import natural_order
 from expbench.results.schema import Environment, Result
+from expbench.results.units import counted
 from expbench.sweep.report import charts, details
 from expbench.sweep.report.answer import Conclusion
 from expbench.sweep.report.memory import out_of_memory_blocks
@@ -22,17 +23,21 @@ _MAX_GALLERIES, _CAPTION_WIDTH = 12, 160
 _ERROR_BARS = "Error bars are 95% intervals across launches."
 
 
-def galleries(results: Sequence[Result], rankings: Sequence[Conclusion]) -> Iterator[Charts]:
-    by_revision = histories(results)[:_MAX_GALLERIES]
-    yield Charts(partial(map, charts.history_chart, by_revision), "History", _ERROR_BARS)
+def galleries(results: Sequence[Result], rankings: Sequence[Conclusion]) -> Iterator[Block]:
+    by_revision = histories(results)
+    title = title_with_count("History", len(by_revision), _MAX_GALLERIES, "first")
+    drawn = partial(map, charts.history_chart, by_revision[:_MAX_GALLERIES])
+    yield Charts(drawn, title, _ERROR_BARS)
     for found in rankings[:_MAX_GALLERIES]:
         yield Charts(partial(charts.sweep_charts, found.ranking), found.workload, _ERROR_BARS)
+    if (more := len(rankings) - _MAX_GALLERIES) > 0:
+        yield Lines([f"The charts of {counted(more, 'more workload')} are left out."], "quiet")
     with_collectives = [result for result in results if result.collectives]
     yield Charts(partial(charts.bandwidth_charts, with_collectives), "The network")
 
 
-def job_anchor(index: int) -> str:
-    return f"job-{index + 1}"
+def job_anchor(result: Result) -> str:
+    return f"job-{result.name}"
 
 
 def job_sections(
@@ -42,16 +47,16 @@ def job_sections(
     keys, is_single_job = varying_keys(results), (folder / "result.json").exists()
     if results:
         yield Lines(["Each job"], "heading")
-    for index, result in enumerate(ranked(results)):
+    for index, result in enumerate(results):
         caption = [Text(label(result, keys)), Text(result.status, result.status)]
         if result.error:
             caption.append(Text(error_summary(result.error)[:_CAPTION_WIDTH], "quiet"))
         blocks = [
+            Lines([result.command], "code"),
             *_job_blocks(result, extra_times.get(result.name)),
             _links(folder, folder if is_single_job else folder / result.name),
-            Lines([result.command], "code"),
         ]
-        yield Details(job_anchor(index), f"job {result.name}", caption, blocks, is_open=index == 0)
+        yield Details(job_anchor(result), f"job {result.name}", caption, blocks, is_open=index == 0)
 
 
 def _job_blocks(result: Result, extra_time: str | None) -> Iterator[Block]:

@@ -64,7 +64,9 @@ def ranks_table(
         del numbers["communication"]
     numbers = {name: cells for name, cells in numbers.items() if any(cells)}
     rows = list(zip(*texts.values(), *numbers.values(), strict=True))
-    return Table("ranks", list(texts), list(numbers), rows)
+    return Table(
+        "ranks", list(texts), list(numbers), rows, wraps_headings=True, minor_columns=["gc"]
+    )
 
 
 def _ms(value: float | None) -> str:

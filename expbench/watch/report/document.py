@@ -59,9 +59,8 @@ def _document(analysis: WatchAnalysis, history: History, title: str) -> Document
                 yield from (Lines([heading], "heading"), table)
 
     def text() -> Iterator[Block]:
-        yield from (answer, goodput, ranks, traces)
-        yield from stack_lines(analysis.stacks)
-        yield from (*memory, findings, *advice)
+        yield from (answer, findings, *advice, goodput, ranks, traces)
+        yield from (*stack_lines(analysis.stacks), *memory)
 
     return Document(
         body=[PageOnly(page), TextOnly(text)],
@@ -86,7 +85,9 @@ def stack_lines(stacks: list[Stack]) -> Iterator[Lines]:
     """The innermost frames of the main thread, whose stack comes last."""
     for stack in stacks[:_TERMINAL_STACKS]:
         frames = stack.text.rpartition("(most recent call first):\n")[2].splitlines()
-        yield Lines([f"Stack of {describe_ranks(stack.ranks)}:", *frames[:_TERMINAL_FRAMES]])
+        yield Lines(
+            [f"Stack of {describe_ranks(stack.ranks)}:", *frames[:_TERMINAL_FRAMES]], "code"
+        )
 
 
 def _goodput_line(goodput: Goodput) -> str:

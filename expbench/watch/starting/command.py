@@ -16,6 +16,7 @@ from typing import NoReturn
 
 from expbench.config.errors import ConfigError
 from expbench.script.startup import PACKAGE, observing_variables
+from expbench.system.git import current_commit
 from expbench.system.secrets import HIDDEN, replace_secrets
 from expbench.watch import layout
 from expbench.watch.starting.companion import start_companion
@@ -98,6 +99,7 @@ def _describe(
         "command": replace_secrets("", command, lambda secret: HIDDEN),
         "started_at": now,
         "directory": str(Path.cwd()),
+        "commit": current_commit() or None,
         "expbench": metadata.version("expbench"),
         "job": job_name(),
         "settings": settings,

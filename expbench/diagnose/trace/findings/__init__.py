@@ -1,6 +1,6 @@
 """Rules that find bottlenecks in traced steps. docs/diagnosis.md lists them.
 
-A rule applies if its bottleneck takes at least a threshold share of the step. The time at stake
+A rule applies if its bottleneck takes at least a threshold share of the step. The expected saving
 is the part of that time that is on the critical path, and that the rule's advice should remove.
 """
 

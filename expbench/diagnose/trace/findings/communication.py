@@ -30,12 +30,12 @@ def communication_findings(evidence: Evidence) -> Iterator[Finding]:
         exposed -= 1000 * late.at_stake_ms
     if exposed < EXPOSED * evidence.step_us:
         return
-    waits = f"{evidence.share(exposed)} waits for"
     exposed = evidence.unprofiled(exposed)
+    waits = f"{evidence.share(exposed)} waits for"
     if is_pipeline(evidence):
-        saved = exposed * (1 - 1 / _MORE_MICROBATCHES)
+        what, saved = f"{waits} another stage", 1 - 1 / _MORE_MICROBATCHES
         yield evidence.finding(
-            "pipeline_bubble", saved, f"{waits} another stage", _bubble_advice(evidence)
+            "pipeline_bubble", exposed, what, _bubble_advice(evidence), saved=saved
         )
         return
     sizes = [call.bytes for call in calls if call.op == "all_reduce" and call.bytes]
@@ -52,7 +52,8 @@ def communication_findings(evidence: Evidence) -> Iterator[Finding]:
         choices = (each for each in _traffic_advice(evidence) if evidence.can_follow(each[0]))
         advice, share = next(choices, (evidence.larger_batch, 1 / 2))
         comm_us = evidence.unprofiled(evidence.typical(lambda x: x.time_of(x.activity.comm), min))
-        yield evidence.finding("exposed_communication", min(exposed, share * comm_us), what, advice)
+        saved = min(1, share * comm_us / exposed)
+        yield evidence.finding("exposed_communication", exposed, what, advice, saved=saved)
 
 
 def _critical_exposed_us(observed: Observed) -> float:

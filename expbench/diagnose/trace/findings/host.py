@@ -29,7 +29,7 @@ def _data_loading(evidence: Evidence) -> Iterator[Finding]:
         count = math.ceil(cost.share / max(1 - cost.share, 0.01)) + 1
         pinned = ", pin_memory=True" if evidence.gpu else ""
         advice = f"DataLoader(num_workers={min(max(count, _MIN_WORKERS), _MAX_WORKERS)}{pinned})"
-    what = evidence.describe(cost, "waits for the DataLoader")
+    what = evidence.describe(cost, "waits for the DataLoader", is_inflated=False)
     yield evidence.finding("data_loading", cost.critical_us, what, Advice(advice))
 
 
@@ -48,7 +48,7 @@ def _garbage_collection(evidence: Evidence) -> Iterator[Finding]:
 def _allocator(evidence: Evidence) -> Iterator[Finding]:
     is_unmarked = evidence.sample.activity.steps.marks is Marks.NOTHING  # start-up allocates
     if (cost := evidence.cost("allocator", after_first)).share >= ALLOCATOR and not is_unmarked:
-        what = evidence.describe(cost, "waits for cudaMalloc and cudaFree")
+        what = evidence.describe(cost, "waits for cudaMalloc and cudaFree", is_inflated=False)
         what += ". Unless the code calls empty_cache(), memory is fragmented or nearly full"
         variable = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
         yield evidence.finding(
@@ -58,7 +58,7 @@ def _allocator(evidence: Evidence) -> Iterator[Finding]:
 
 def _compilation(evidence: Evidence) -> Iterator[Finding]:
     if (cost := evidence.cost("compilation", after_first)).share >= COMPILATION:
-        what = evidence.describe(cost, "is spent compiling")
+        what = evidence.describe(cost, "is spent compiling", is_inflated=False)
         what += ". Unless the trace began too early, the model is being recompiled"
         advice = Advice(
             "torch.compile(dynamic=True), or TORCH_LOGS=recompiles to see why",
@@ -121,7 +121,8 @@ def _stall(evidence: Evidence) -> Iterator[Finding]:
     is_hidden_without_syncs = evidence.cost("host_sync").critical_us >= _NEARLY_ALL * stall
     if stall >= STALL * step_us and not is_hidden_without_syncs:
         where = evidence.cost("stall", fmean).detail
-        what = f"{stall / step_us:.0%} of the step is one pause{where}, in which nothing runs{when}"
+        share = f"{stall / step_us:.0%} of the step" if when else evidence.share(stall)
+        what = f"{share} is one pause{where}, in which nothing runs{when}"
         advice = Advice("moving that work out of the step, or to another thread")
         if not evidence.sample.activity.has_stacks:
             what += ". To see the Python behind it"
@@ -157,7 +158,7 @@ def _compile_or_enlarge(evidence: Evidence, kind: str, time_us: float, what: str
         choices.append(Advice("torch.compile", "compiler=inductor"))
     if any(map(evidence.can_follow, choices)):
         return evidence.finding(kind, time_us, what, *choices)
-    return evidence.finding(kind, time_us / 2, what, evidence.larger_batch)
+    return evidence.finding(kind, time_us, what, evidence.larger_batch, saved=1 / 2)
 
 
 RANGE_RULES = (_data_loading, _garbage_collection, _allocator, _compilation)

@@ -54,6 +54,13 @@ def _waiting(evidence: Evidence, delay: Delay) -> str:
     return f"{evidence.share(1000 * delay.straggler.delay_ms)} is spent waiting for"
 
 
+def _straggler(
+    evidence: Evidence, delay: Delay, saved_us: float, what: str, *choices: Advice
+) -> Finding:
+    delay_us = 1000 * delay.straggler.delay_ms
+    return evidence.finding("straggler", delay_us, what, *choices, saved=saved_us / delay_us)
+
+
 def _slow_rank(evidence: Evidence, delay: Delay, part: str) -> Finding:
     ranks = delay.straggler.ranks
     what = (
@@ -61,7 +68,7 @@ def _slow_rank(evidence: Evidence, delay: Delay, part: str) -> Finding:
         f"{PARTS[part]}. Look for other load on its node, or for uneven batches"
     )
     what, advice = _look_closer(evidence, what, ranks[:1])
-    return evidence.finding("straggler", delay.saved_us, what, advice)
+    return _straggler(evidence, delay, delay.saved_us, what, advice)
 
 
 def _look_closer(evidence: Evidence, what: str, ranks: Sequence[int]) -> tuple[str, Advice]:
@@ -83,7 +90,7 @@ def _heavy_stage(evidence: Evidence, delay: Delay) -> Finding:
     saved_us = evidence.unprofiled(delay.saved_us) * (1 - 1 / job.microbatches if job else 1)
     in_torch = "moving layers from that stage to the others"
     choices = Advice(in_torch, "parallelism.split=time"), Advice(in_torch)
-    return evidence.finding("straggler", saved_us, what, *choices)
+    return _straggler(evidence, delay, saved_us, what, *choices)
 
 
 def _varying_rank(evidence: Evidence, delay: Delay, part: str | None) -> Finding:
@@ -103,7 +110,7 @@ def _varying_rank(evidence: Evidence, delay: Delay, part: str | None) -> Finding
         advice = Advice("more DataLoader workers, or a larger prefetch_factor")
     else:
         what, advice = _look_closer(evidence, what, ())
-    return evidence.finding("straggler", delay.saved_us, what, advice)
+    return _straggler(evidence, delay, delay.saved_us, what, advice)
 
 
 def _overloaded_expert(evidence: Evidence) -> Finding | None:
@@ -131,6 +138,7 @@ def _overloaded_expert(evidence: Evidence) -> Finding | None:
     # With an even load, every rank would end at the mean of their times.
     if (waited := evidence.typical(waits_us, fmean)) < OVERLOADED_WAIT * evidence.step_us:
         return None
+    waited = evidence.unprofiled(waited)
     what = (
         f"{evidence.share(waited)} waits in all-to-alls for an overloaded expert, whose rank gets "
         f"{load:.1f} times the mean number of tokens"
@@ -142,6 +150,4 @@ def _overloaded_expert(evidence: Evidence) -> Finding | None:
         "a larger load-balancing loss, or a capacity limit for each expert",
         "model.args.routing=balanced" if is_ours else None,
     )
-    return evidence.finding(
-        "overloaded_expert", evidence.unprofiled(waited), what, advice, Advice(advice.in_torch)
-    )
+    return evidence.finding("overloaded_expert", waited, what, advice, Advice(advice.in_torch))

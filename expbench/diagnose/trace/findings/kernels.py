@@ -35,9 +35,10 @@ def _recomputation(evidence: Evidence) -> Iterator[Finding]:
 def _unaligned(evidence: Evidence) -> Iterator[Finding]:
     if (cost := evidence.cost("unaligned_shapes")).share >= UNALIGNED:
         what = "is matmuls with a size that is not a multiple of 8"
-        what = evidence.describe(cost, f"{what}, such as {cost.detail}" if cost.detail else what)
+        what += f", such as {cost.detail}" if cost.detail else ""
+        what = evidence.describe(cost, what, is_inflated=False)
         advice = Advice("padding that size to a multiple of 64")
-        yield evidence.finding("unaligned_shapes", _SAVED * cost.critical_us, what, advice)
+        yield evidence.finding("unaligned_shapes", cost.critical_us, what, advice, saved=_SAVED)
 
 
 def _unfused_attention(evidence: Evidence) -> Iterator[Finding]:
@@ -80,7 +81,8 @@ def _why_math_kernel(evidence: Evidence) -> tuple[str, Advice]:
 
 def _layout(evidence: Evidence) -> Iterator[Finding]:
     if (cost := evidence.cost("channels_first")).share >= CHANNELS_FIRST:
-        what = evidence.describe(cost, "converts between NCHW and NHWC around convolutions")
+        what = "converts between NCHW and NHWC around convolutions"
+        what = evidence.describe(cost, what, is_inflated=False)
         in_torch = ".to(memory_format=torch.channels_last) on the model and its inputs"
         choices = Advice(in_torch, "train.channels_last=true"), Advice(in_torch)
         yield evidence.finding("layout_conversion", cost.critical_us, what, *choices)
@@ -96,28 +98,29 @@ def _layout(evidence: Evidence) -> Iterator[Finding]:
 def _elementwise(evidence: Evidence) -> Iterator[Finding]:
     is_compiled = evidence.job and evidence.job.compiler.backend == "inductor"
     if (cost := evidence.cost("elementwise")).share >= ELEMENTWISE and not is_compiled:
-        what = evidence.describe(cost, "is elementwise kernels and reductions, which can be fused")
+        what = "is elementwise kernels and reductions, which can be fused"
+        what = evidence.describe(cost, what, is_inflated=False)
         advice = Advice("torch.compile", "compiler=inductor")
-        yield evidence.finding("elementwise", _SAVED * cost.critical_us, what, advice)
+        yield evidence.finding("elementwise", cost.critical_us, what, advice, saved=_SAVED)
 
 
 def _small_batch(evidence: Evidence) -> Iterator[Finding]:
     if (cost := evidence.cost("small_batch")).share >= SMALL_BATCH:
         what = f"is linear layers with only {cost.detail}, whose time is that of reading weights"
-        what, at_stake_us = evidence.describe(cost, what), evidence.unprofiled(cost.critical_us) / 2
-        yield evidence.finding("small_batch", at_stake_us, what, evidence.larger_batch)
+        what, cost_us = evidence.describe(cost, what), evidence.unprofiled(cost.critical_us)
+        yield evidence.finding("small_batch", cost_us, what, evidence.larger_batch, saved=1 / 2)
 
 
 def _optimizer(evidence: Evidence) -> Iterator[Finding]:
     cost, job = evidence.cost("optimizer"), evidence.job
-    at_stake_us = _SAVED * evidence.unprofiled(cost.critical_us)
+    cost_us = evidence.unprofiled(cost.critical_us)
     can_fuse = not job or not (job.train.fused_optimizer or job.train.optimizer == "sgd")
     if cost.detail.startswith("unfused") and can_fuse:
         if cost.share >= UNFUSED_OPTIMIZER:
             what = evidence.describe(cost, "is the optimizer, which is not fused")
             override = None if cost.detail.endswith("Adagrad") else "train.fused_optimizer=true"
             advice = Advice("fused=True in its constructor", override)
-            yield evidence.finding("optimizer", at_stake_us, what, advice)
+            yield evidence.finding("optimizer", cost_us, what, advice, saved=_SAVED)
     elif cost.share >= OPTIMIZER:
         choices = [evidence.larger_batch]
         # On one machine's CPUs, sending the updated weights takes as long as updating them.
@@ -126,7 +129,7 @@ def _optimizer(evidence: Evidence) -> Iterator[Finding]:
             key = "parallelism.data" if job and job.dims.model * job.dims.ep > 1 else "parallelism"
             choices.insert(0, Advice("ZeroRedundancyOptimizer", f"{key}=zero1"))
         what = evidence.describe(cost, "is the optimizer")
-        yield evidence.finding("optimizer", at_stake_us, what, *choices)
+        yield evidence.finding("optimizer", cost_us, what, *choices, saved=_SAVED)
 
 
 def _can_shard_optimizer(evidence: Evidence) -> bool:

@@ -21,8 +21,8 @@ def fp32_findings(evidence: Evidence) -> Iterator[Finding]:
         yield from _on_gpu(evidence, evidence.gpu)
     elif (cost := _on_cpu(evidence)) and _is_finding_on_cpu(evidence):
         what = f"{evidence.describe(cost, _WHAT)}, and this CPU has bf16 instructions. {_NUMERICS}"
-        at_stake_us = _SAVED * evidence.unprofiled(cost.critical_us)
-        yield evidence.finding("fp32_matmul", at_stake_us, what, _bf16("cpu"))
+        cost_us = evidence.unprofiled(cost.critical_us)
+        yield evidence.finding("fp32_matmul", cost_us, what, _bf16("cpu"), saved=_SAVED)
 
 
 def with_fp32_share(summary: Summary, evidence: Evidence) -> Summary:
@@ -66,8 +66,8 @@ def _on_gpu(evidence: Evidence, gpu: Gpu) -> Iterator[Finding]:
         advice = Advice(in_torch, "train.precision=fp16")
     else:
         return
-    what = f"{evidence.describe(cost, what)}. {remark}"
-    yield evidence.finding("fp32_matmul", _SAVED * cost.critical_us, what, advice)
+    what = f"{evidence.describe(cost, what, is_inflated=False)}. {remark}"
+    yield evidence.finding("fp32_matmul", cost.critical_us, what, advice, saved=_SAVED)
 
 
 def _bf16(device: str) -> Advice:
