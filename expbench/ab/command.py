@@ -12,7 +12,6 @@ from expbench.config.secret_variables import hidden_in_override
 from expbench.launch.clusters.slurm.allocation import is_submitted
 from expbench.results.manifest import RootDirectory
 from expbench.sweep.command import Command, with_sweep_dir
-from expbench.sweep.memory_check import warn_if_too_large
 from expbench.sweep.plan import EXTENSION_KEYS, Planner
 from expbench.sweep.progress import Progress
 from expbench.sweep.queue import plan_submissions
@@ -52,8 +51,7 @@ class AbCommand(Command):
             for n, (name, side) in enumerate(zip("AB", self._sides, strict=True))
         ]
         self._check_pair()
-        warn_if_too_large(self._jobs)
-        if not self._print_if_dry_run():
+        if not self._preflight("hydra.sweep.dir", takes_turns=True):
             self._claim("hydra.sweep.dir", self._words)
             self._run(pair)
 

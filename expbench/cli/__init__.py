@@ -11,6 +11,7 @@ from pathlib import Path
 from expbench.config.errors import ConfigError, is_disk_full
 from expbench.sweep.exits import BAD_INPUT, INTERRUPTED, JOB_FAILED, OK
 from expbench.sweep.signals import interrupt_on_signals
+from expbench.system.startup import collect_rarely
 
 # Each subcommand's module in this package, and its function there.
 _SUBCOMMANDS = {
@@ -26,7 +27,9 @@ _TAKE_OVERRIDES = {"doctor", "ab", "predict", "calibrate", "tune"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
+    if argv is None:  # the process is ours
+        argv = sys.argv[1:]
+        collect_rarely()
     if list(argv[:1]) != ["watch"]:  # a watched command must inherit the signals that are ignored
         interrupt_on_signals()
     for name in ("stdout", "stderr"):

@@ -1,7 +1,5 @@
 """The Hydra app: one job or a sweep, and Hydra's own flags."""
 
-import atexit
-import gc
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
@@ -47,7 +45,6 @@ def _run(composer: Composer, args: Namespace) -> int:
 
 def _print_info(composer: Composer, parser: ArgumentParser, args: Namespace) -> None:
     """Handles the Hydra flags that print information instead of running a job."""
-    atexit.register(gc.freeze)  # a last collection would take a fifth of the command's time
     hydra, name = composer.hydra, composer.config_name
     shown = [f"script.command={json.dumps(composer.command)}"] if composer.command else []
     overrides = composer.expand_shorthands([*args.overrides, *shown])

@@ -14,6 +14,7 @@ from expbench.config.warnings import JobWarning
 if TYPE_CHECKING:
     from expbench.config.schema import Job
 
+TORCHS_BUCKET_MB = 25
 POWERSGD_PLAIN_STEPS = 2  # PowerSGD cannot compress until DDP has rebuilt its buckets
 
 # Keys that have no effect, separated by spaces, and the end of a sentence that says why.

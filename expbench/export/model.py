@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -21,17 +21,19 @@ from expbench.export.batches import BatchCode, batch_code, default_loss_code
 from expbench.export.factory import factory_code
 from expbench.export.settings import refusal
 from expbench.export.source import attribute, call, literal
-from expbench.export.tensor_plan import TensorPlan, tensor_plan
 from expbench.measure.optimizers import parameters_of
 from expbench.models.blocks import block_names, part_names
 from expbench.models.chunked_loss import chunker_of
+from expbench.models.fine_tuning import with_fine_tuning
 from expbench.models.lightning import is_lightning
 from expbench.models.lora import adapter_options
 from expbench.models.workload import Workload
-from expbench.train.engine.build import with_fine_tuning
 from expbench.train.engine.optimizer import sparse_parameters
 from expbench.train.engine.precision import compute_dtype, storage_dtype
 from expbench.train.parallel.parameters import replace_parameters
+
+if TYPE_CHECKING:
+    from expbench.export.tensor_plan import TensorPlan
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class ModelCode:
     blocks: str | None
     block_count: int
     parts: list[str]  # what a Workload.step may call by itself
-    tp: TensorPlan | None
+    tp: "TensorPlan | None"
     is_meta: bool
     has_scalars: bool
     returns_optimizers: bool
@@ -106,7 +108,7 @@ def _describe(workload: Workload, job: Job) -> ModelCode:
         blocks=_blocks_code(model, blocks),
         block_count=len(blocks),
         parts=[attribute("model", name) for name in part_names(model)] if workload.step else [],
-        tp=tensor_plan(workload, blocks, job) if job.dims.tp > 1 else None,
+        tp=_tensor_plan(workload, blocks, job) if job.dims.tp > 1 else None,
         is_meta=is_meta,
         has_scalars=any(parameter.ndim == 0 for parameter in parameters),
         has_fp16_weights=has_fp16_weights,
@@ -117,6 +119,12 @@ def _describe(workload: Workload, job: Job) -> ModelCode:
         returns_optimizers=_returns_optimizers(workload, job),
         loss=_loss_code(workload, batch, job),
     )
+
+
+def _tensor_plan(workload: Workload, blocks: list[str], job: Job) -> "TensorPlan":
+    from expbench.export.tensor_plan import tensor_plan  # late: it takes a second, for dynamo
+
+    return tensor_plan(workload, blocks, job)
 
 
 def _fine_tuning_lines(model: nn.Module, job: Job) -> Iterator[str]:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from expbench.config.schema import Job
+from expbench.config.strategies import TORCHS_BUCKET_MB
 from expbench.export.factory import imports_expbench
 from expbench.export.launch import Launch
 from expbench.export.model import ModelCode, model_code
 from expbench.export.source import literal, module_text, render
 from expbench.models.batches import replica_seed
 from expbench.train.engine.precision import ATTENTION_BACKENDS, AUTOCAST, storage_dtype
-from expbench.train.parallel.ddp import TORCHS_BUCKET_MB
 from expbench.train.parallel.dtypes import DTYPES, mixed_dtypes
 from expbench.train.plan import plan_of
 

@@ -4,8 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from expbench.config.schema import Job
-from expbench.diagnose.hangs import diagnose_hang
-from expbench.diagnose.hangs.rule import RawDumps
+from expbench.diagnose.hangs.rule import RawDumps, diagnose_hang
 from expbench.launch.protocol import Failure, Stacks
 from expbench.launch.task import task_of
 from expbench.results.directory import RunDirectory

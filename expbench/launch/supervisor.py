@@ -13,7 +13,7 @@ from expbench.config.errors import ConfigError
 from expbench.config.resolve import threads_for
 from expbench.config.revision import repository
 from expbench.config.schema import Job
-from expbench.diagnose.hangs import diagnose_mismatch
+from expbench.diagnose.hangs.rule import diagnose_mismatch
 from expbench.launch import protocol
 from expbench.launch.checkout import pack
 from expbench.launch.connection import Inbox, NodeMessage, RunnerConnection

@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from expbench.config.text import decode_text
 from expbench.results.directory import reading
 from expbench.results.manifest import MANIFEST, Origin, RootDirectory
 
@@ -71,11 +72,10 @@ class JobGlance(Struct):
 def read_manifest(folder: Path) -> ManifestGlance | None:
     """None if the file is another program's: the name is a common one."""
     file = folder / MANIFEST
-    content = file.read_bytes()
-    if b'"working_directory"' not in content:
-        return None
     with reading(file):
-        manifest = msgspec.json.decode(content, type=ManifestGlance)
+        if '"working_directory"' not in (text := decode_text(file.read_bytes())):
+            return None
+        manifest = msgspec.json.decode(text, type=ManifestGlance)
     manifest.kind = manifest.kind or RootDirectory(folder).read_kind().kind
     return manifest
 
@@ -87,7 +87,7 @@ def read_jobs(folder: Path, manifest: ManifestGlance) -> list[JobGlance]:
 def _read_job(folder: Path) -> JobGlance:
     file = folder / "result.json"
     try:
-        return msgspec.json.decode(file.read_bytes(), type=JobGlance)
+        return msgspec.json.decode(decode_text(file.read_bytes()), type=JobGlance)
     except FileNotFoundError:
         return JobGlance(folder.name, "pending")
     except (msgspec.DecodeError, UnicodeError, RecursionError):

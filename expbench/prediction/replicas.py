@@ -5,10 +5,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from expbench.config.strategies import TORCHS_BUCKET_MB
 from expbench.prediction.event_costs import Costs
 from expbench.prediction.events import Parameter, Segment
 from expbench.prediction.timeline import Timeline
-from expbench.train.parallel.ddp import TORCHS_BUCKET_MB
 
 _FIRST_BUCKET_BYTES = 2**20  # torch's, unless a cap is given
 _MASTER_ITEMSIZE = 4

@@ -118,8 +118,7 @@ class Command:
         self._raise_if_all_skipped()
         if self._dispatcher.cluster(planned.job).serve_another_driver(planned.job):
             return
-        warn_if_too_large(self._jobs)
-        if self._print_if_dry_run():
+        if self._preflight("hydra.run.dir"):
             return
         self._claim("hydra.run.dir", self._overrides_typed)
         self._callbacks.on_run_start(config=config, config_name=name)
@@ -134,8 +133,7 @@ class Command:
             for number, overrides in enumerate(self._progress.counting("Planning", grid)):
                 self._plan(overrides, number)
             self._raise_if_all_skipped()
-            warn_if_too_large(self._jobs)
-            if self._print_if_dry_run():
+            if self._preflight("hydra.sweep.dir"):
                 return
         elif master.cluster.dry_run or not master.cluster.wait:
             raise ConfigError(
@@ -193,6 +191,14 @@ class Command:
             assert jobs[0].blank.error is not None
             prefix = f"None of the {len(jobs)} jobs can run.\n" if len(jobs) > 1 else ""
             raise ConfigError(prefix + jobs[0].blank.error.message)
+
+    def _preflight(self, key: str, takes_turns: bool = False) -> bool:
+        """Returns whether this is a dry run. `key` is the setting that chose the folder."""
+        if not any(planned.job.cluster.dry_run for planned in self._jobs):
+            refuse_used([self.root.path], key)  # first: a runner that is importing is slow to stop
+            self._dispatcher.warm_up(self._jobs, takes_turns)
+        warn_if_too_large(self._jobs)
+        return self._print_if_dry_run()
 
     def _print_if_dry_run(self) -> bool:
         """Prints what a dry run would request, and returns whether this is a dry run."""

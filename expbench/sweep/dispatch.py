@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from importlib import import_module
 
 from expbench.config.schema import Job
 from expbench.launch.clusters import CLUSTERS
 from expbench.launch.clusters.base import Cluster
 from expbench.launch.clusters.slurm.allocation import is_submitted
 from expbench.launch.clusters.slurm.commands import SlurmError, require_slurm
+from expbench.launch.task import task_of
 from expbench.results.manifest import RootDirectory
 from expbench.sweep.kind import Kind
 from expbench.sweep.plan import PlannedJob
 from expbench.sweep.progress import Progress
 from expbench.sweep.publish import close_open
 from expbench.sweep.queue import SlurmQueue, plan_submissions
+
+_FOR_RESULTS = ("tensorboard.plugins.hparams.summary_v2", "scipy.special", "jinja2")
 
 
 class Dispatcher:
@@ -36,6 +40,16 @@ class Dispatcher:
             submission.script(root)
         for group in _by_cluster(direct):
             self.cluster(group[0]).check(group)
+
+    def warm_up(self, jobs: Sequence[PlannedJob], takes_turns: bool = False) -> None:
+        """Has this machine's runner import torch, while the driver imports what results need."""
+        first = next((planned.job for planned in jobs if planned.runs), None)
+        if first is None or first.cluster.name != "local" or first.cluster.dry_run:
+            return
+        self.cluster(first).check([first])
+        self.cluster(first).preload(first, task_of(first).rank_module, takes_turns)
+        for module in _FOR_RESULTS:
+            import_module(module)
 
     def dry_run(self, jobs: Sequence[PlannedJob], root: RootDirectory) -> Iterator[str]:
         queued, direct = _split_queued_and_direct(jobs)

@@ -1,9 +1,7 @@
-"""Reading files that anyone may have written: a pickle is data, and never runs code."""
+"""Reading files that anyone may have written, in processes with limits."""
 
 import gc
-import io
 import multiprocessing
-import pickle
 import resource
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -11,35 +9,17 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any, NoReturn, TypeVar
+from typing import TypeVar
 
 import psutil
+
+from expbench.system.pickles import Unreadable
 
 Content = TypeVar("Content")
 
 # What reading a file may cost: a fixed amount, and more for each of its bytes.
 _MEMORY_BYTES, _MEMORY_PER_BYTE = 512 << 20, 50
 _CPU_S, _CPU_S_PER_BYTE = 10.0, 1e-6
-
-
-class Unreadable(Exception):
-    """Its message completes a sentence that begins with the file's name."""
-
-
-class _PlainUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        what = f"{module}.{name}"[:80]
-        raise Unreadable(f"is a pickle that refers to code ({what!r}), which is never loaded")
-
-
-def load_plain_pickle(data: bytes | IO[bytes]) -> Any:
-    """Accepts only containers, strings and numbers. Call it under `read_each`."""
-    try:
-        return _PlainUnpickler(io.BytesIO(data) if isinstance(data, bytes) else data).load()
-    except (Unreadable, MemoryError):
-        raise
-    except Exception:  # damage shows as almost any kind of error
-        raise Unreadable("is cut short or damaged") from None
 
 
 def read_each(

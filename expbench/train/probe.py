@@ -3,8 +3,6 @@
 python -m expbench.train.probe QUESTION < ARGUMENTS.json
 """
 
-import atexit
-import gc
 import json
 import os
 import signal
@@ -88,7 +86,6 @@ def broadcast(message: str, host: str, port: str, rank: str, ranks: str, timeout
 
 def serve(questions: Mapping[str, Callable[..., Any]]) -> None:
     die_with_parent(signal.SIGKILL)
-    atexit.register(gc.freeze)  # the caller would wait half a second for a last collection
     if len(sys.argv) == 1:
         return _serve_many(questions)
     arguments = json.load(sys.stdin)

@@ -122,7 +122,7 @@ class TuneCommand:
             if not self._absent and (shape := builder.shape).cluster.name in _FREE_WHILE_IDLE:
                 cluster = self._dispatcher.cluster(shape)
                 cluster.check([shape])
-                cluster.preload(shape, task_of(shape).rank_module)
+                cluster.preload(shape, task_of(shape).rank_module, takes_turns=True)
             planned, predicted = _SHARES_WITHOUT_LAUNCHES if self._absent else _SHARES_OF_A_SEARCH
             space = builder.build(self._progress, budget.time_at(planned))
             self._add_settings(space)

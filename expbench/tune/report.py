@@ -174,9 +174,9 @@ def _coverage(tuning: Tuning) -> Iterator[str]:
         yield f"Measured {len(tuning.measured)} of {valid:,} set-ups in {state.spent_s:.0f} s."
         untried = len(tuning.untried)
         if ruled_out := valid - len(tuning.measured) - untried:
-            yield f"  {ruled_out:,} more were ruled out without being timed."
+            yield f"  Ruled out without being timed: {ruled_out:,}."
         if untried:
-            yield f"  {untried:,} were not tried: the search spends its time on the most promising."
+            yield f"  Not tried, since others were more promising: {untried:,}."
 
 
 def _conclusions(tuning: Tuning) -> Iterator[str]:

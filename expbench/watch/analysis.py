@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from expbench.diagnose.hangs import Hang
+from expbench.diagnose.hangs.hang import Hang
 from expbench.diagnose.trace.reading import Reading
 from expbench.results.memory import MemoryDiagnosis
 from expbench.watch.findings.failures import record_warnings, why_no_steps

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from expbench.diagnose.hangs import Hang
+from expbench.diagnose.hangs.hang import Hang
 from expbench.diagnose.trace.difference import Difference
 from expbench.results.diagnosis import Finding
 from expbench.results.memory import MemoryDiagnosis

@@ -377,7 +377,7 @@ def test_the_page_draws_measured_and_predicted_points_differently(anchor, comman
     )
     symbols = {(x["name"].split()[0], str(x["marker"]["symbol"])) for x in series}
     assert symbols == {("predicted", str(["circle-open"] * 3)), ("measured", "diamond")}
-    assert "pwned" not in browser.title and len(texts(browser, ".predictions tr")) == 7
+    assert "pwned" not in browser.title and len(texts(browser, "#predictions tr")) == 7
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,12 @@ def texts(browser, selector):
     return browser.execute_script(script, selector)
 
 
+def rows(browser, table):
+    script = """return [...document.querySelector(arguments[0]).tBodies[0].rows]
+        .map(row => [...row.cells].map(cell => cell.textContent))"""
+    return browser.execute_script(script, table)
+
+
 def opened(browser, folder):
     browser.get((folder / "report.html").as_uri())
     assert browser.get_log("browser") == []

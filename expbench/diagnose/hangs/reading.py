@@ -13,7 +13,8 @@ from expbench.diagnose.hangs.collectives import MAX_RANKS, Collectives
 from expbench.diagnose.hangs.dumps import Dump, parse_dump
 from expbench.diagnose.hangs.files import PICKLE_START, rank_of
 from expbench.results.diagnosis import describe_ranks
-from expbench.system.untrusted import Unreadable, load_plain_pickle, read_each
+from expbench.system.pickles import Unreadable, load_plain_pickle
+from expbench.system.untrusted import read_each
 
 MAX_BYTES = 256 << 20  # of one dump
 _LISTED_PROBLEMS = 8

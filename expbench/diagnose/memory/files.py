@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 
 from expbench.config.errors import ConfigError
 from expbench.diagnose.hangs.files import PICKLE_START
-from expbench.system.untrusted import Unreadable, load_plain_pickle
+from expbench.system.pickles import Unreadable, load_plain_pickle
 
 MAX_BYTES = 2 << 30  # of one snapshot, both before and after decompression
 MAX_SNAPSHOTS = 4096

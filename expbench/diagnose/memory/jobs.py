@@ -14,7 +14,7 @@ from expbench.results.directory import RunDirectory, natural_order
 from expbench.results.memory import MemoryDiagnosis, OutOfMemory
 from expbench.results.schema import Error, Result
 from expbench.system.errors import requested_bytes
-from expbench.system.untrusted import Unreadable
+from expbench.system.pickles import Unreadable
 
 
 def out_of_memory_of(directory: RunDirectory, error: Error) -> OutOfMemory:

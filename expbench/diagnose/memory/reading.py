@@ -13,7 +13,8 @@ from expbench.diagnose.memory.files import load_snapshot, unpacked_size
 from expbench.diagnose.memory.history import MALFORMED, Census, read_histories
 from expbench.results.directory import natural_order
 from expbench.results.memory import DevicePeak, MemoryDiagnosis
-from expbench.system.untrusted import Unreadable, read_each, set_limits
+from expbench.system.pickles import Unreadable
+from expbench.system.untrusted import read_each, set_limits
 
 _LISTED_PROBLEMS = 8
 _LARGE_BYTES = 64 << 20  # files over this are read one at a time, as each takes gigabytes

@@ -36,4 +36,4 @@ def is_recomputed(operators: Events, locations: Locations) -> Mask:
 
     node, instants = nodes.innermost(locations), locations.imag
     is_during = (take(starts, node) <= instants) & (instants < take(last, node))
-    return is_during & np.isin(node, np.intersect1d(builds_a_graph, goes_on))
+    return is_during & np.isin(node, builds_a_graph) & np.isin(node, goes_on)

@@ -52,13 +52,13 @@ class Cluster(ABC):
         """If another process is the job's driver, serves it until the job ends and returns True."""
         return False
 
-    def preload(self, job: Job, rank_module: str) -> None:
+    def preload(self, job: Job, rank_module: str, takes_turns: bool) -> None:
         """Has the runners import torch while the caller does other work. Call `check` first.
 
-        This includes the runners for a second launch, which takes turns with the first.
+        Launches that take turns need a second set of runners.
         """
         key = self._pool_key(job)
-        for pool in (key, _second(key)):
+        for pool in (key, _second(key)) if takes_turns else (key,):
             self._supervisor(job, pool, LaunchObserver()).preload(rank_module)
 
     def launch(self, job: Job, request: LaunchRequest, observer: LaunchObserver) -> Turns:

@@ -23,6 +23,10 @@ def python_module(python: str | None, module: str) -> list[str]:
     return [python or sys.executable, "-P", "-u", "-m", module]
 
 
+def _probe_command(python: str | None, module: str) -> list[str]:
+    return [*python_module(python, "expbench.system.startup"), module]
+
+
 def ask_torch(job: Job, question: str, *arguments: str) -> Any:
     """For a question whose answer cannot change, so that it is asked only once."""
     return _cached_probe(tuple(sorted(job.env.items())), question, arguments, _python(job))
@@ -37,7 +41,7 @@ class OpenProbe:
 
     def __init__(self, job: Job, module: str, deadline: float) -> None:
         self._process = subprocess.Popen(
-            python_module(_python(job), module),
+            _probe_command(_python(job), module),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -73,7 +77,7 @@ def run_probe(
     module: str = "expbench.train.probe",
 ) -> Any:
     done = subprocess.run(
-        [*python_module(python, module), question],
+        [*_probe_command(python, module), question],
         input=json.dumps(arguments).encode(),
         capture_output=True,
         env=os.environ | dict(variables),

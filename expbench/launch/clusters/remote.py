@@ -45,8 +45,8 @@ class RemoteCluster(Cluster):
                 except NodeLost as error:
                     raise ConfigError(f"{error}\n  {self._advice(job)}") from None
 
-    def preload(self, job: Job, rank_module: str) -> None:
-        super().preload(self._with_project(job), rank_module)
+    def preload(self, job: Job, rank_module: str, takes_turns: bool) -> None:
+        super().preload(self._with_project(job), rank_module, takes_turns)
 
     def launch(self, job: Job, request: LaunchRequest, observer: LaunchObserver) -> Turns:
         return super().launch(self._with_project(job), request, observer)

@@ -10,7 +10,7 @@ from expbench.report.document import Block, Document, Lines, PageOnly, Table, Te
 from expbench.results.collection import setting, varying_keys
 from expbench.results.metrics import table_columns
 from expbench.results.schema import OPEN, Result
-from expbench.results.units import date, shown_path
+from expbench.results.units import counted, date, shown_path
 from expbench.sweep.report import answer, page
 from expbench.sweep.report.details import collectives_table, detail_lines, fit_lines
 from expbench.sweep.report.memory import out_of_memory_digest
@@ -20,6 +20,7 @@ from expbench.sweep.report.wording import abridged, status_counts
 
 _UNFINISHED = "Not every job has finished. Run `expbench report` again when they have."
 _MAX_NAMED = 4
+_MAX_ROWS = 32  # in the terminal
 _MINOR_COLUMNS = (
     *("launches", "tokens/J", "samples/s", "peak of", "global batch", "compile s", "data ms"),
     *("padding", "gradient Gbit/s", "expert imbalance", "bubble", "MFU"),
@@ -100,6 +101,7 @@ def _jobs_table(jobs: Sequence[Result], as_planned: Sequence[Result]) -> Table:
         headings,
         list(columns),
         rows,
+        range(_MAX_ROWS, len(rows)),
         wraps_headings=True,
         is_sortable=True,
         minor_columns=minor,
@@ -110,6 +112,8 @@ def _job_notes(
     results: Sequence[Result], explained: Collection[str], hidden: Collection[str]
 ) -> Iterator[Block]:
     """A digest of what the page has in each job's section."""
+    if (more := len(results) - _MAX_ROWS) > 0:
+        yield Lines([f"The report and summary.csv have {counted(more, 'more job')}."])
     for result in results:
         yield collectives_table(result, f"job {result.name}" if len(results) > 1 else "op")
         yield Lines(list(fit_lines(result)))

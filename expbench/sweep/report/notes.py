@@ -1,5 +1,6 @@
 """Errors, findings and warnings for the terminal: each once, with the jobs that it applies to."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 
@@ -12,6 +13,9 @@ MAX_NOTES = 12  # of each kind, such as errors or warnings
 _MAX_JOBS_LISTED = 12
 _ORDER = {"finding": 1, "warning": 2, "note": 3}  # errors come first
 _SEE_ABOVE = "The cause is above, and `expbench status` shows it again."
+# Warnings that differ from job to job only in their figures.
+_OF_STEPS = ("steps_got_faster", "steps_got_slower", "recurring_slow_step")
+_FIGURE = re.compile(r"[\d,.]+")
 _IN_THE_REPORT = "See the report, or `expbench analyze` on the job's folder."
 _NOISY = "Noisy results. Stop other work on the machine, or add launches."
 
@@ -21,7 +25,7 @@ def grouped_notes(
 ) -> Iterator[str]:
     """Of several jobs, only the first has its findings listed."""
     notes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    with_findings = []
+    with_findings, first_alike, quoted = [], dict[str, str](), dict[str, str]()
     for result in results:
         if result.error and result.name not in explained:
             notes[result.status][error_summary(result.error)].append(result.name)
@@ -38,12 +42,18 @@ def grouped_notes(
         for warning, kind in zip(result.warnings, result.warning_kinds, strict=True):
             if kind not in hidden:
                 is_noise = len(results) > 2 and kind in NOISE
-                notes["warning"][_NOISY if is_noise else warning].append(result.name)
+                text = _NOISY if is_noise else warning
+                text = first_alike.setdefault(
+                    _FIGURE.sub("", text) if kind in _OF_STEPS else text, text
+                )
+                notes["warning"][text].append(result.name)
+                if text not in (warning, _NOISY):
+                    quoted[text] = f" These figures are of job {notes['warning'][text][0]}."
     if with_findings:
         notes["finding"][_IN_THE_REPORT] = with_findings
     for kind in sorted(notes, key=lambda kind: _ORDER.get(kind, 0)):
         for text, names in list(notes[kind].items())[:MAX_NOTES]:
-            yield f"{kind}{job_suffix(names, len(results))}: {text}"
+            yield f"{kind}{job_suffix(names, len(results))}: {text}{quoted.get(text, '')}"
         if len(notes[kind]) > MAX_NOTES:
             yield f"{kind}: {len(notes[kind]) - MAX_NOTES} more are in the report."
 

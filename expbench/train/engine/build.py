@@ -18,10 +18,9 @@ from expbench.config.schema import Job
 from expbench.config.warnings import JobWarning, unused_setting
 from expbench.models.batches import Batch, replica_seed, split_batch
 from expbench.models.blocks import block_names
-from expbench.models.chunked_loss import with_chunked_loss
 from expbench.models.finding_experts import expert_modules
+from expbench.models.fine_tuning import with_fine_tuning
 from expbench.models.loading import LoadedBatches, first_batch
-from expbench.models.lora import with_lora
 from expbench.models.nested import shapes_of, tensors_in
 from expbench.models.sources import BatchSource, FixedBatch, ToDevice
 from expbench.models.workload import Workload, WorkloadError, call
@@ -59,14 +58,6 @@ def build_workload(job: Job) -> Workload:
         precision.cast_floats(workload.module, dtype, only_frozen=bool(job.model.lora.rank))
         if isinstance(workload.loss, nn.Module):
             precision.cast_floats(workload.loss, dtype)
-    return workload
-
-
-def with_fine_tuning(workload: Workload, job: Job) -> Workload:
-    if job.model.lora.rank:
-        workload = with_lora(workload, job)
-    if job.train.loss_chunks > 1:
-        workload = with_chunked_loss(workload, job)
     return workload
 
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from expbench.compat.modules import ddp_bucket_bytes
 from expbench.config.errors import Conflict
-from expbench.config.strategies import POWERSGD_PLAIN_STEPS
+from expbench.config.strategies import POWERSGD_PLAIN_STEPS, TORCHS_BUCKET_MB
 from expbench.train.parallel.base import DataParallel
 from expbench.train.parallel.buckets import GradientBuckets, GroupOf
 from expbench.train.parallel.comm_hooks import bf16_hook, powersgd_hook
@@ -22,8 +22,6 @@ from expbench.train.parallel.dtypes import DTYPES
 from expbench.train.parallel.model import ParallelModel
 from expbench.train.parallel.partwise import PartwiseDdp
 from expbench.train.parallel.zero import ShardedOptimizer
-
-TORCHS_BUCKET_MB = 25
 
 
 class Ddp(DataParallel):

@@ -6,13 +6,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from expbench.diagnose.hangs import Hang
 from expbench.diagnose.hangs.collectives import Collectives
+from expbench.diagnose.hangs.hang import Hang
 from expbench.diagnose.hangs.reading import read_dump
 from expbench.diagnose.hangs.rule import find_hang
 from expbench.results.diagnosis import describe_ranks
 from expbench.results.units import duration
-from expbench.system.untrusted import Unreadable, read_each
+from expbench.system.pickles import Unreadable
+from expbench.system.untrusted import read_each
 from expbench.watch import layout
 from expbench.watch.reading.processes import Event, Process
 from expbench.watch.reading.run import Attempt

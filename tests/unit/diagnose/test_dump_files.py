@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from expbench.cli import main
-from expbench.diagnose.hangs import diagnose_hang
 from expbench.diagnose.hangs.files import find_dumps, rank_of
+from expbench.diagnose.hangs.rule import diagnose_hang
 from support.planted_dumps import dump, entry, hung_mesh, save
 
 PUBLIC = os.environ.get("EXPBENCH_TEST_FLIGHT_RECORDER")

@@ -6,7 +6,7 @@ import socket
 
 import pytest
 
-from expbench.diagnose.hangs import diagnose_hang, diagnose_mismatch
+from expbench.diagnose.hangs.rule import diagnose_hang, diagnose_mismatch
 from expbench.launch.flight_recorder import trimmed
 from support.planted_dumps import dump, entry, hung_mesh, issued
 

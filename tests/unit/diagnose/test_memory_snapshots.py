@@ -125,7 +125,7 @@ def test_a_failure_is_explained_as_things_were_before_the_exception_freed_them(r
     assert (memory["top_sites"][0]["line"], memory["top_sites"][0]["bytes"]) == (12, 90 * MIB)
     first = memory["savings"][0]
     assert (first["kind"], first["bytes_left"]) == ("microbatches", (120 + 121 / 2) * MIB)
-    assert "Split each batch into 2 microbatches" in run("analyze", file).split("\n\n")[-1]
+    assert "Split each batch into 2 microbatches" in run("analyze", file).split("───")[0]
 
 
 def test_a_failure_that_the_program_survived_does_not_replace_the_peak():

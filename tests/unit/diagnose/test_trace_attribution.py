@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from torch import nn
 from torch.profiler import profile
 from torch.utils.flop_counter import FlopCounterMode
 
+from expbench.diagnose.report import finding_lines
 from expbench.diagnose.trace import operators
 from expbench.diagnose.trace.diagnose import diagnose
+from expbench.diagnose.trace.evidence import Context
 from expbench.measure.meters.ranges import added_ranges
 from support.marks import needs_browser
 from support.pages import HOSTILE, texts
@@ -159,8 +162,8 @@ def test_two_traces_are_compared_by_module_and_operator(tmp_path, cli, command, 
 
 def test_without_a_finding_the_largest_part_and_module_are_named(tmp_path, command):
     trace = transformer().save(tmp_path / "a.json")
-    last = command("analyze", trace)[1].splitlines()[-1]
-    assert "largest part is other kernels" in last and "Net/Block/MLP" in last
+    verdict = command("analyze", trace)[1].split("\n\n")[1]
+    assert "largest part is other kernels" in verdict and "Net/Block/MLP" in verdict
     assert command("analyze", trace, "--html", trace)[0] == 2 and json.loads(trace.read_text())
 
 
@@ -197,3 +200,29 @@ def test_the_page_of_two_traces_draws_what_moved(tmp_path, command, browser):
     browser.get((tmp_path / "page.html").as_uri())
     assert browser.get_log("browser") == [] and len(texts(browser, "figure:has(.point)")) == 3
     assert texts(browser, ".modules td") == ["Net/Block/MLP", "18.0", "27.0", "+9.00"]
+
+
+@pytest.mark.parametrize("profiler_us", [0, 4000, 12_000])
+def test_a_findings_saving_agrees_with_its_share_of_the_timed_step(tmp_path, profiler_us):
+    """The profiler lengthens Python's time, but not that of kernels."""
+
+    def step(gpu):
+        gpu.op("aten::mul", "vectorized_elementwise_kernel", 14_000)
+        gpu.wait("cudaDeviceSynchronize")
+        for _ in range(100):
+            gpu.python(profiler_us / 100)
+            gpu.op(us=1)
+
+    gpu = Gpu().run(step)
+    timed_us = gpu.step_us - profiler_us
+    diagnosis = diagnose(gpu.save(tmp_path / "a.json"), Context(timed_step_us=timed_us))
+    (line,) = (each for each in finding_lines(diagnosis) if "elementwise" in each)
+    ms, saving, cost, part = map(float, re.findall(r"([\d.]+)(?: ms|%)", line))
+    assert ms == 7 and saving == pytest.approx(100 * 7000 / timed_us, abs=1)
+    assert saving == pytest.approx(cost * part / 100, abs=1)
+
+
+def test_slow_traced_steps_are_flagged_without_a_finding(tmp_path):
+    file = Gpu().run(lambda gpu: (gpu.op(us=10_000), gpu.wait())).save(tmp_path / "a.json")
+    slow, alike = (diagnose(file, Context(timed_step_us=us)) for us in (5000, 9000))
+    assert not slow.findings and "much slower" in slow.warnings[0] and not alike.warnings

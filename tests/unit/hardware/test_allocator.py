@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from expbench.prediction.allocator import Block, CachingAllocator
-from expbench.system.untrusted import load_plain_pickle
+from expbench.system.pickles import load_plain_pickle
 
 MIB = 2**20
 SNAPSHOTS = Path(os.environ.get("EXPBENCH_TEST_SNAPSHOTS", "missing"))

@@ -198,7 +198,7 @@ def test_if_nothing_fits_it_gives_the_nearest_and_a_larger_batch_that_would(shor
     assert larger.job.global_batch_size > 2 and predict(replace(shortage, job=larger.job)).fits
 
 
-def test_predict_ends_with_the_fixes_of_a_few_jobs_within_100_columns(capfd, monkeypatch):
+def test_predict_ends_with_the_fixes_of_a_few_jobs_within_100_columns(capfd, monkeypatch, piped):
     monkeypatch.setattr("expbench.prediction.fixes.finding.MAX_JOBS", 1)
     monkeypatch.setattr("expbench.prediction.predictor.Predictor", lambda _: PREDICTOR)
     monkeypatch.setattr("expbench.cli.interrupt_on_signals", lambda: None)

@@ -5,6 +5,8 @@ import re
 from html.parser import HTMLParser
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
 from expbench.report.document import (
@@ -19,6 +21,7 @@ from expbench.report.document import (
     Text,
     TextOnly,
 )
+from expbench.report.fitting import shortened
 from expbench.report.html import to_html
 from expbench.report.markdown import to_markdown
 from expbench.report.plots import Point, bars
@@ -70,8 +73,12 @@ def with_text_everywhere(text):
     return Document([table, charts, details], summary, [text], text, text)
 
 
-def test_the_terminal_aligns_columns_and_ends_with_the_summary():
+def test_the_terminal_aligns_columns_and_starts_with_the_summary():
     assert to_terminal(Document([JOBS, Lines([]), Lines(["a note"])], [ANSWER])).split("\n") == [
+        "",
+        "Fastest: job a.",
+        "  It is ahead.",
+        "  To run it again: expbench x=1",
         "",
         "           train.   step",
         "job        lr         ms",
@@ -80,23 +87,19 @@ def test_the_terminal_aligns_columns_and_ends_with_the_summary():
         "long name  1       1,000",
         "",
         "a note",
-        "",
-        "Fastest: job a.",
-        "  It is ahead.",
-        "  To run it again: expbench x=1",
     ]
 
 
 def test_markdown_has_every_row():
     assert to_markdown(Document([JOBS], [Lines(["one", "two"])])).split("\n") == [
+        "- one",
+        "- two",
+        "",
         "| job | train.lr | step ms |",
         "| --- | --- | --- |",
         "| a | 0.1 | 9.50 |",
         "| long name | 1 | 1,000 |",
         "| c | 2 |  |",
-        "",
-        "- one",
-        "- two",
     ]
 
 
@@ -132,6 +135,43 @@ def test_a_wide_table_is_never_truncated_or_wrapped(monkeypatch, variables):
     cells = ["several words " * 40 + "end", "9" * 300]
     *_, last = to_terminal(Document([Table("t", ["a"], ["b"], [cells])])).split("\n")
     assert last == "  ".join(cells)
+
+
+def test_a_table_narrows_by_its_headings_then_its_minor_columns_then_its_names(monkeypatch):
+    rows = [["kernel<" + "float, " * 9 + end + ">", "1", "22", "333"] for end in ("Add", "Mul")]
+    table = Table(
+        "t", ["name", "a.long_key"], ["minor", "ms"], rows, (), True, False, ["minor"], "name"
+    )
+
+    def lines(width):
+        monkeypatch.setenv("COLUMNS", str(width))
+        shown = to_terminal(Document([table])).split("\n")
+        assert max(map(len, shown)) <= width
+        return [line.split() for line in shown[1:]]
+
+    assert lines(96)[1] == ["name", "long_key", "minor", "ms"]
+    assert lines(95)[2] == ["name", "key", "minor", "ms"]
+    assert lines(90)[2] == ["name", "key", "ms"] and "…" not in str(lines(90))
+    assert [line[-3:] for line in lines(50)[-2:]] == [["Add>", "1", "333"], ["Mul>", "1", "333"]]
+
+
+@given(st.lists(st.text("ab", max_size=12).map(lambda end: "k" * 30 + end + "z" * 20), max_size=2))
+def test_two_names_that_differ_still_do_when_they_are_shortened(names):
+    short = shortened(names, 24)
+    assert len(set(short)) == len(set(names)) and all(len(name) <= 24 for name in short)
+
+
+def test_sentences_wrap_but_commands_and_figures_stay_whole(piped):
+    command = "expbench " + " ".join(f"key{number}=value" for number in range(12))
+    lines = ["word " * 19 + "12.5 ms and `expbench resume DIR`", f"  Again: {command}"]
+    assert to_terminal(Document([Lines(lines), Lines([lines[0]], "code")])).split("\n")[1:] == [
+        "word " * 18 + "word",
+        "  12.5 ms and `expbench resume DIR`",
+        "  Again:",
+        f"    {command}",
+        "",
+        lines[0],
+    ]
 
 
 def test_columns_line_up_with_wide_characters_tabs_and_line_breaks():

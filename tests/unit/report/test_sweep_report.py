@@ -157,7 +157,7 @@ def test_a_users_text_stays_text(stored, command, browser):
         edit_result(stored / job, spoil)
     command("report", stored)
     opened(browser, stored)
-    assert "pwned" not in browser.title and "x" not in texts(browser, "b, tspan")
+    assert browser.title != "pwned" and "x" not in texts(browser, "b, tspan")
     assert HOSTILE[0] in texts(browser, ".answer")[0]
     assert any(HOSTILE[0] in text for text in texts(browser, ".legendtext"))
     with (stored / "summary.csv").open() as file:

@@ -74,9 +74,9 @@ def test_export_names_the_winner_of_a_search_and_not_its_luckiest_launch(copy, c
 
 def test_a_search_offers_only_an_export_that_would_not_be_refused(copy, command):
     folder = copy("tune")
-    assert f"As a script: expbench export {folder / '2'} " in command("report", folder)[1]
+    assert "As a script: expbench export tune/2 " in command("report", folder)[1]
     edit_result(folder / "2", lambda result: result["config"]["parallelism"].update(pp=2))
-    assert f"that can: expbench export {folder / '0'} " in command("report", folder)[1]
+    assert "that can: expbench export tune/0 " in command("report", folder)[1]
 
 
 def test_a_calibrated_profile_still_predicts():
