@@ -220,7 +220,7 @@ class SlurmQueue:
         if self.live:
             before, self._standing = self._standing, self._kind.standing()
             if self._standing != before:
-                self._progress.say(self._standing)
+                self._progress.tell(self._standing)
 
     def _print_status(self, submission: Submission, message: str) -> None:
         self._progress.news([planned.blank for planned in submission.jobs], message)

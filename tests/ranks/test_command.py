@@ -17,6 +17,7 @@ pytestmark = pytest.mark.latest
 
 def test_a_sweep_with_a_failure_says_so_at_once_and_ends_in_a_sorted_table(tmp_path):
     settings = quick(*custom("raises", "healthy", file="faulty"), "train.batch_size=1,512")
+    settings.append("verbose=true")  # which prints every launch
     done = subprocess.run(
         [EXPBENCH, "-m", *settings],
         cwd=tmp_path,

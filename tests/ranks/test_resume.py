@@ -72,7 +72,7 @@ def test_resume_runs_only_the_missing_launches(
     before = job_of(f"model.factory='{file}:mlp'", "repeats=3")
     stop_after_two_launches(bench.directory, status)
     if is_edited:
-        Path(file).touch()
+        Path(file).write_text(Path(file).read_text() + "FIXED = True\n")
     assert command("resume", bench.directory)[0] == 0
     (after,) = expbench.load(bench.directory)
     assert [launch in before.launches for launch in after.launches] == [n < kept for n in range(3)]

@@ -1,6 +1,7 @@
 """Real jobs that run out of memory under a real limit."""
 
 import json
+import re
 
 from support.jobs import custom
 from support.paths import SCRIPTS
@@ -48,5 +49,5 @@ def test_a_watched_job_that_catches_the_error_with_no_memory_left(tmp_path, bare
     assert [(x["kind"], x["step"]) for x in found["findings"]] == [("out_of_memory", 1)]
     assert by_name(found["memory"])["exhaust"] > 0.9 * found["memory"]["held_bytes"] > 100 * MIB
     assert found["memory"]["savings"][0]["kind"] == "release"
-    ending = command("analyze", "run").stdout.splitlines()[-1].strip()
-    assert ending.startswith("expbench predict hardware=") and ending.endswith("exhaust 1 caught")
+    advice = r"^  expbench predict hardware=.* exhaust 1 caught$"
+    assert re.search(advice, command("analyze", "run").stdout, re.MULTILINE)

@@ -73,7 +73,7 @@ def test_tune_finds_the_changes_that_help_and_their_shares(command, with_bf16):
         )
         == 1
     )
-    assert f"expbench export {best['folder']} --output speedups.py" in text
+    assert f"expbench export out/{Path(best['folder']).name} --output speedups.py" in text
     assert "share of the gain" in command("report", "out")[1]
     assert command("export", lower["folder"], "--output", "speedups.py")[0] == 0
     assert "autocast_to_bf16()" in Path("speedups.py").read_text()
