@@ -6,7 +6,7 @@ import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ import msgspec
 
 from expbench.config.commands import escaped, unescaped
 from expbench.config.errors import ConfigError
-from expbench.config.keys import updated
+from expbench.config.keys import as_dict, updated
 from expbench.config.schema import Job
 from expbench.config.text import decode_text
 from expbench.config.yaml_text import to_yaml
@@ -158,7 +158,7 @@ class RunDirectory:
             migrate_result(content)
             result = msgspec.convert(content, Result)
             # A key that is newer than the file gets its default, which is how the job behaved.
-            result.config = asdict(result.job)
+            result.config = as_dict(result.job)
             return result
 
     def read_records(self, launch: Launch, ranks: int, kind: type[Record]) -> list[Record]:

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, takewhile
+from itertools import takewhile
 from typing import Any
 
 import msgspec
@@ -22,6 +22,7 @@ from expbench.tune.files import Space
 from expbench.tune.prediction_order import PredictionOrder
 
 _NEARLY_FULL = 0.9  # of the memory limit, which allows for the error of a prediction
+_LAUNCHES_SAVED, _STEPS_OF_A_LAUNCH, _CPU_START_UP_S, _GPU_START_UP_S = 3, 10, 0.5, 10
 
 
 class Estimator:
@@ -81,9 +82,14 @@ class Estimator:
         if not self._probe:
             return
         order = PredictionOrder(candidates, jobs, limit)
-        chosen = chain(order.first(), takewhile(lambda _: time.monotonic() < until, order.rest()))
+
+        def chosen() -> Iterator[int]:
+            yield from order.first()
+            end = min(until, time.monotonic() + _worth_s(space, limit))
+            yield from takewhile(lambda _: time.monotonic() < end, order.rest())
+
         counting = progress.counting("Predicting", candidates, "set-ups")
-        for _, index in zip(counting, chosen, strict=False):
+        for _, index in zip(counting, chosen(), strict=False):
             candidates[index].prediction = self.prediction(jobs[index], profile)
 
     def prediction(self, job: Job, profile: Profile) -> Prediction | None:
@@ -93,6 +99,16 @@ class Estimator:
 
     def _ask(self, *question: str) -> Any:
         return self._probe and self._probe.ask(*question)
+
+
+def _worth_s(space: Space, limit_bytes: float) -> float:
+    """How long further predictions may take. If memory is ample, they save only a few launches."""
+    made = [each.prediction for each in space.candidates if each.prediction]
+    peaks, steps_ms = [x.peak_bytes or 0 for x in made], [x.step_ms for x in made if x.step_ms]
+    if space.predicted_for or not steps_ms or max(peaks) > limit_bytes / 2:
+        return math.inf
+    start_up_s = _CPU_START_UP_S if space.base.device == "cpu" else _GPU_START_UP_S
+    return _LAUNCHES_SAVED * (start_up_s + _STEPS_OF_A_LAUNCH * min(steps_ms) / 1000)
 
 
 def _encoded(content: object) -> str:

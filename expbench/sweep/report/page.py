@@ -20,6 +20,11 @@ from expbench.sweep.report.wording import describe_job, error_summary, with_rank
 _LINKED = ("result.json", "trace_merged.json.gz", "graph.*", "traces/*", "logs/*", "slurm/*.log")
 _TRACE_TABLES = ("top_modules", "roofline")
 _MAX_GALLERIES, _CAPTION_WIDTH = 12, 160
+_MAX_WITH_CHARTS = 100  # jobs; each takes about 10 KB, compressed
+_NO_CHARTS = (
+    f"Only the first {_MAX_WITH_CHARTS} jobs have charts. For this one's, run `expbench report` on "
+    "its folder."
+)
 _ERROR_BARS = "Error bars are 95% intervals across launches."
 
 
@@ -53,13 +58,13 @@ def job_sections(
             caption.append(Text(error_summary(result.error)[:_CAPTION_WIDTH], "quiet"))
         blocks = [
             Lines([result.command], "code"),
-            *_job_blocks(result, extra_times.get(result.name)),
+            *_job_blocks(result, extra_times.get(result.name), has_charts=index < _MAX_WITH_CHARTS),
             _links(folder, folder if is_single_job else folder / result.name),
         ]
         yield Details(job_anchor(result), f"job {result.name}", caption, blocks, is_open=index == 0)
 
 
-def _job_blocks(result: Result, extra_time: str | None) -> Iterator[Block]:
+def _job_blocks(result: Result, extra_time: str | None, has_charts: bool) -> Iterator[Block]:
     diagnosis = result.diagnosis
     if result.error:
         yield Lines([with_rank(result.error)], "code")
@@ -76,9 +81,9 @@ def _job_blocks(result: Result, extra_time: str | None) -> Iterator[Block]:
         *result.notes,
     ]
     yield Lines([line for line in lines if line])
-    yield Charts(partial(charts.job_charts, result))
+    yield Charts(partial(charts.job_charts, result)) if has_charts else Lines([_NO_CHARTS], "quiet")
     yield details.collectives_table(result, "op")
-    if diagnosis and diagnosis.summary:
+    if has_charts and diagnosis and diagnosis.summary:
         yield from (table for table in diagnosis_tables(diagnosis) if table.name in _TRACE_TABLES)
     if result.environment:
         yield Lines(list(_environment_lines(result.environment)), "quiet")

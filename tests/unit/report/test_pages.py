@@ -87,7 +87,7 @@ def test_a_clear_lead_over_overlapping_bars_is_explained_and_drawn(stored, comma
     assert len(data(browser, "the first 8 of 10")) == 8
 
 
-def test_a_thousand_jobs_make_a_small_page_whose_last_job_opens(stored, command, browser):
+def test_a_thousand_jobs_make_a_small_page_in_which_any_job_opens(stored, command, browser):
     content = json.loads((stored / "1/result.json").read_text())
     for number in range(6, 1000):
         own = {"overrides": content["overrides"] | {"train.seed": str(number)}}
@@ -105,7 +105,7 @@ def test_a_thousand_jobs_make_a_small_page_whose_last_job_opens(stored, command,
         "return [...document.querySelectorAll('.scroll')].map(x => x.scrollHeight - x.clientHeight)"
     )
     assert set(browser.execute_script(hidden)) == {0}
-    for name, words in (("999", "train.seed=999"), ("900", "Boom 900"), ("800", "Boom 800")):
+    for name, words in (("900", "Boom 900"), ("800", "Boom 800"), ("999", "=999"), ("90", "=90")):
         browser.execute_script(f"document.querySelector('a[href=\"#job-{name}\"]').click()")
         wait_until(lambda x=words: x in "".join(texts(browser, "details[open] pre")), seconds=20)
     wait_until(lambda: texts(browser, "details[open] .js-plotly-plot"), seconds=20)
