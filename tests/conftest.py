@@ -18,6 +18,7 @@ import expbench
 from expbench.cli import main
 from expbench.config.commands import split_command
 from expbench.config.hydra.compose import own_hydra_state
+from expbench.system.startup import collect_rarely
 from support.bare_python import make_bare_python
 from support.cluster import Login
 from support.jobs import quick
@@ -28,6 +29,10 @@ from support.warm import WarmCluster
 os.environ["HF_HUB_OFFLINE"] = "1"  # no test may reach beyond loopback
 # Inductor otherwise compiles a probe for each instruction set, in every cold cache.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(SUPPORT / "site"), os.getenv("PYTHONPATH")])
+)
+collect_rarely()
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle threads would spin on cores that other tests need
     os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -11,7 +11,7 @@ from expbench.sweep.exits import OK
 
 def export(argv: Sequence[str]) -> int:
     parser = ArgumentParser(prog="expbench export", description=__doc__)
-    parser.add_argument("folder", metavar="DIR", type=Path, help="the folder of one job")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="one job's folder, or a search's")
     parser.add_argument("--output", type=Path, required=True, metavar="FILE", help="a .py file")
     args = parser.parse_args(argv)
     exported = export_job(args.folder, args.output)

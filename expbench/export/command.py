@@ -23,7 +23,6 @@ from expbench.results.directory import RunDirectory, write_atomically
 from expbench.results.manifest import RootDirectory
 from expbench.results.schema import OPEN, Result
 from expbench.results.units import counted
-from expbench.sweep.kind import kind_of
 
 
 @dataclass(frozen=True)
@@ -78,8 +77,12 @@ def _write(files: dict[Path, str]) -> None:
 def _read(folder: Path) -> tuple[Job, Result]:
     directory = RunDirectory(folder)
     if not directory.result_file.is_file():
+        from expbench.sweep.kind import kind_of  # late, because it takes a fifth of a second
+
         results, _ = read_folder(folder)
-        best = kind_of(RootDirectory(folder)).best(results)
+        kind = kind_of(RootDirectory(folder))
+        if (best := kind.best(results)) and kind.names_a_winner and kind.is_finished(results):
+            return _read(folder / best.name)
         which = "the fastest is" if best else "none has finished, and the first is"
         example = shlex.quote(str(folder / (best or results[0]).name))
         raise ConfigError(f"{folder} holds a sweep: name one job's folder ({which} {example}).")

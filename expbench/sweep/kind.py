@@ -50,6 +50,7 @@ class Kind:
     """A single run or a sweep. Other commands override what they do differently."""
 
     name = "sweep"
+    names_a_winner = False  # whether `best` is its answer, and not only its fastest job
 
     def __init__(self, root: RootDirectory, **options: Any) -> None:
         self.root, self.options = root, options

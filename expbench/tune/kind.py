@@ -27,6 +27,7 @@ _LEAST_LEFT = 0.2  # of a search's budget, so that it can still confirm its winn
 
 class TuneKind(Kind):
     name = "tune"
+    names_a_winner = True
 
     def drive(
         self,

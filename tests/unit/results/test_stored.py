@@ -66,10 +66,12 @@ def test_a_search_keeps_its_answer_and_its_winner_exports(copy, command):
     assert command("export", folder / tuning.best.name, "--output", "fast.py")[0] == 0
 
 
-def test_export_names_the_winner_of_a_search_and_not_its_luckiest_launch(copy, command):
+def test_export_takes_the_winner_of_a_search_and_not_its_luckiest_launch(copy, command):
     folder = copy("tune")
     edit_result(folder / "1", lambda result: result["launches"][0].update(step_ms=[1, 1, 1]))
-    assert f"the fastest is {folder / '2'})" in command("export", folder, "--output", "fast.py")[2]
+    assert command("export", folder, "--output", "fast.py")[0] == 0
+    assert command("export", folder / "2", "--output", "fast.py")[0] == 0  # so it is the same file
+    assert command("export", folder / "1", "--output", "fast.py")[0] == 2
 
 
 def test_a_search_offers_only_an_export_that_would_not_be_refused(copy, command):
