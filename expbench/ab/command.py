@@ -34,7 +34,12 @@ class AbCommand(Command):
                 raise ConfigError(f"{key} holds for both sides: put it after A and B.")
         shared = with_sweep_dir(shared)
         typed = (shlex.join(map(hidden_in_override, side)) for side in sides)
-        self._words = ["ab", *typed, *shared]
+        self._words = [
+            "ab",
+            *typed,
+            *shared,
+            *([] if limit is None else [f"--fail-slower={100 * limit:g}"]),
+        ]
         self._sides = [_with_defaults(composer, _merged(shared, side), limit) for side in sides]
         super().__init__(composer, self._sides[0], progress)
         self._planner = Planner(is_paired=True)

@@ -8,14 +8,16 @@ from expbench.config.keys import spell
 from expbench.config.schema import MAX_LAUNCHES
 from expbench.report.document import Answer, Document, Lines, Table
 
+_COMMIT_DIGITS = 12
+
 
 def comparison_document(comparison: Comparison) -> Document:
     columns = ["B's time / A's", "95% interval", "for one"]
     table = Table("pairs", ["pair", "verdict"], columns, list(map(_row, comparison.pairs)))
     table.name_column = "pair"
-    summary = [Answer([_sentence(pair)]) for pair in comparison.pairs if pair.ratio]
-    is_one = len(comparison.pairs) == 1
-    return Document([table, Lines(list(_notes(comparison)))], summary if is_one else [])
+    lines = [_sentence(pair) for pair in comparison.pairs if pair.ratio and len(table.rows) == 1]
+    summary = [Answer(lines)] if (lines := [*lines, *comparison.warnings]) else []
+    return Document([table, Lines(list(_notes(comparison)))], summary)
 
 
 def _sentence(pair: Pair) -> str:
@@ -47,13 +49,15 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         yield f"Same means within ±{100 * comparison.margin:g}%."
     if (intervals := sum(pair.ci95 is not None for pair in pairs)) > 1:
         yield f"The {intervals} intervals hold jointly."
-    yield from comparison.warnings
 
 
 def _pair_notes(pair: Pair) -> Iterator[str]:
     for kind, differences in (("Config", pair.config), ("Environment", pair.environment)):
         for key, (a, b) in differences.items():
-            yield f"{kind}: {key} is {spell(a)} in A and {spell(b)} in B."
+            if key in ("revision", "git_commit"):
+                a, b = (each and each[:_COMMIT_DIGITS] for each in (a, b))
+            if key != "git_commit" or "revision" not in pair.config:
+                yield f"{kind}: {key} is {spell(a)} in A and {spell(b)} in B."
     if pair.statuses != ("ok", "ok"):
         yield "There are no times to compare: A is {} and B is {}.".format(*pair.statuses)
     elif pair.launches_needed:

@@ -88,7 +88,7 @@ class Progress:
         where = f"Running {what} in {shown_path(directory)}" if directory else None
         self.tell(where or f"A dry run of {what}")
         listed = jobs[:_MAX_JOBS_ANNOUNCED]
-        if directory and not any(job.config["verbose"] for job in jobs):
+        if directory and len(jobs) > 2 and not any(job.config["verbose"] for job in jobs):
             listed = [*running[:1], *[job for job in jobs if job.error][:_MAX_SKIPPED_ANNOUNCED]]
         for job in listed:
             outline = f"skipped. {job.error.message}" if job.error else wording.describe_job(job)

@@ -31,11 +31,10 @@ def test_input_output_and_exit_status_are_the_commands_own(tmp_path, without_tor
     assert command[-2:] == ["--", "--api-key=<hidden>"]
 
 
-def test_it_inherits_its_terminal_signals_descriptors_and_variables(tmp_path, monkeypatch):
+def test_it_inherits_its_terminal_signals_descriptors_and_variables(tmp_path):
     script = "test -t 0 && grep -E '^Sig(Ign|Blk)' /proc/self/status; ls /proc/self/fd; env"
     outer = ["env", "-i", f"PATH={os.environ['PATH']}", "sh", "-c", 'trap "" INT; exec "$@"', "sh"]
     leader, terminal = pty.openpty()
-    monkeypatch.delenv("PYTHONPATH")
     bare, watched = (
         set(subprocess.check_output(outer + command, cwd=tmp_path, stdin=terminal).splitlines())
         for command in (["sh", "-c", script], watch_command("sh", "-c", script))

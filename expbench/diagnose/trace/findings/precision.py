@@ -32,7 +32,7 @@ def with_fp32_share(summary: Summary, evidence: Evidence) -> Summary:
     remark = "this CPU has no faster dtype: it lacks bf16 instructions"
     if evidence.context.has_fast_bf16:
         remark = "this CPU has instructions for train.precision=bf16, which changes the numerics"
-    message = f"{summary.message} {evidence.describe(cost, _WHAT)}, and {remark}."
+    message = f"{summary.message} The matmuls are in fp32, and {remark}."
     return replace(summary, message=message, fp32_matmul_share=cost.share)
 
 
