@@ -104,11 +104,6 @@ def from_its_file(words):
 
 
 def run_search(words, command):
-    if "--" in words:
-        few = "compiler=eager", "cluster.threads_per_rank=1", "train.manual_gc=false", "repeats=1"
-        status, output, errors = command(*from_its_file(words), *SHORT, *few, "--json")
-        assert status == 0 and json.loads(output)["changes"], errors
-        return
     status, output, errors = command(*words, *SHORT, *SMALL_SEARCH.split(), "--json")
     assert status == 0, errors
     assert expbench.load(json.loads(output)["best"]["folder"])[0].verification.passed
@@ -150,10 +145,10 @@ def test_the_commands_work(page, bench, job_of, command):
     write_project()
     for line in commands(page):
         words = shlex.split(line)
-        is_search = words[:1] == ["tune"]
+        is_search = words[:1] == ["tune"]  # test_tutorial.py runs that of a command
         if words[:1] == ["watch"]:  # it would replace this process; test_watch*.py run it
             parse_overrides([x for x in split_command(words)[0] if re.match(r"[\w.]+=", x)])
-        elif NEEDS_MORE.search(line) or (is_search and page.name != "README.md"):
+        elif NEEDS_MORE.search(line) or (is_search and (page.name != "README.md" or "--" in words)):
             own, script = split_command(words)
             settings, composer = [word for word in own if "=" in word], Composer(command=script)
             settings = list({each.partition("=")[0]: each for each in settings}.values())

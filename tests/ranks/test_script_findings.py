@@ -94,8 +94,9 @@ def test_a_scripts_fp32_gets_bf16_only_where_that_is_fast(bench, job_of, resolve
     assert finding.override == "train.precision=bf16" and "numerics" in finding.message
     assert resolved(*settings, finding.override).script.changes == ["train.precision"]
     assert not about_fp32(slow) and "train.precision" not in slow.summary.message
-    share = f"{slow.summary.fp32_matmul_share:.0%} of the step is fp32 matmuls"
-    assert share in slow.summary.message and "no faster dtype" in slow.summary.message
+    matmuls = slow.summary.parts_ms["matmul"] / slow.summary.step_ms
+    assert slow.summary.fp32_matmul_share == pytest.approx(matmuls, abs=0.2)
+    assert "The matmuls are in fp32, and this CPU has no faster dtype" in slow.summary.message
     assert "Nothing was found to try" not in repr(diagnosis_document(replace(slow, findings=[])))
 
     in_bf16 = replace(result, model=replace(result.model, compute_dtype="bf16"))

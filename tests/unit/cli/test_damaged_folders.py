@@ -29,7 +29,7 @@ def run(tmp_path, monkeypatch, capsys):
 def test_report_and_export_do_not_need_the_manifest(run, tmp_path, folder, content):
     lines = [f"report {folder}", f"export {folder} --output fast.py"]
     intact = list(map(run, lines))
-    assert [status for status, _ in intact] == [0, 2]
+    assert [status for status, _ in intact] == [0, 0 if folder == "tune" else 2]
     manifest = tmp_path / folder / "manifest.json"
     manifest.unlink()
     if content:
