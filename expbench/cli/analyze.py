@@ -61,9 +61,9 @@ def _run(path: Path, reading: "Reading") -> Analysis | None:
     if result.status == "oom":
         from expbench.diagnose.memory.jobs import analyze_failure
 
-        return analyze_failure(result, path.resolve().name)
+        return analyze_failure(result, _title(path))
     diagnosis = diagnose_job(directory, result, task_of(result.job), reading)
-    return diagnosis_document(diagnosis, path.resolve().name), diagnosis
+    return diagnosis_document(diagnosis, _title(path)), diagnosis
 
 
 def _dumps(path: Path, reading: "Reading") -> Analysis | None:
@@ -73,7 +73,7 @@ def _dumps(path: Path, reading: "Reading") -> Analysis | None:
     from expbench.diagnose.hangs.report import diagnose_dumps, hang_document
 
     diagnosis = diagnose_dumps(*read_dumps(files, reading.workers))
-    return hang_document(diagnosis, path.resolve().name), diagnosis
+    return hang_document(diagnosis, _title(path)), diagnosis
 
 
 def _snapshots(path: Path, reading: "Reading") -> Analysis | None:
@@ -85,11 +85,18 @@ def _snapshots(path: Path, reading: "Reading") -> Analysis | None:
 
     memory, warnings = read_snapshots(files, reading.workers)
     analysis = MemoryAnalysis(memory, list(memory_findings(memory)), warnings)
-    return snapshot_document(analysis, path.resolve().name, saving_blocks(memory)), analysis
+    return snapshot_document(analysis, _title(path), saving_blocks(memory)), analysis
 
 
 def _traces(path: Path, reading: "Reading") -> Analysis:
     from expbench.diagnose.trace.diagnose import diagnose
 
     diagnosis = diagnose(path, reading=reading)
-    return diagnosis_document(diagnosis, path.resolve().name), diagnosis
+    return diagnosis_document(diagnosis, _title(path)), diagnosis
+
+
+def _title(path: Path) -> str:
+    """With as many of its folders as it takes to be more than `3` or `traces`."""
+    parts = path.resolve().parts
+    telling = (n for n, x in enumerate(parts) if not (x.isdecimal() or x in ("traces", "memory")))
+    return str(Path(*parts[max(telling) :]))

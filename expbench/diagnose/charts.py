@@ -18,6 +18,7 @@ _MAX_RANKS, _LEGEND_ROWS = 32, 2
 # Similar calls are neighbours both in the table and in the chart.
 _LABEL_SIDES = ("bottom center", "top center", "middle right", "middle left")
 _SEGMENT = "%{customdata:.3~r} ms long, from %{base:.4~r} ms"
+_LOG_AXIS = {"type": "log", "tickformat": "~g"}  # or 0.08 is labelled 8
 _COLLECTIVE = "a collective runs"
 # Compute is blue or green, communication orange, data red, and idle time grey or purple.
 _COLOURS = {
@@ -137,8 +138,8 @@ def _roofline(rank: RankBreakdown) -> Chart:
     title = f"Roofline of rank {rank.rank}, numbered as in its table; hover where points crowd"
     if len(series) == 1:
         title += " (this device's peaks are not known)"
-    figure = chart(title, "FLOP per byte", "TFLOP/s", series, type="log")
-    figure["layout"]["yaxis"]["type"] = "log"
+    figure = chart(title, "FLOP per byte", "TFLOP/s", series, **_LOG_AXIS)
+    figure["layout"]["yaxis"] |= _LOG_AXIS
     return full_width(figure, height=400)
 
 

@@ -11,7 +11,7 @@ WIDTH = 100  # of output that is piped
 _NO_BREAK = "\0"
 # A number with its unit, and a command, which has to stay on one line to be copied.
 _UNBROKEN = re.compile(
-    r"(at \S*)?\d (ms|s|[KMG]iB|\w+/s)\b|`[^`]*`|(?<=: )expbench .*|(?<=try )(\S+=\S+ ?)+$"
+    r"(at \S*)?\d (ms|s|[KMG]iB|\w+/s)\b|\d x \d|`[^`]*`|(?<=: )expbench .*|(?<=try )(\S+=\S+ ?)+$"
 )
 
 

@@ -25,10 +25,8 @@ from expbench.sweep.report.wording import (
 _MAX_TIES_LISTED = 8
 _LARGE_LEAD = 2  # from here on, a ratio reads better than a percentage
 _EXPLAINED_GAP = 0.02
-_OVERLAP = (
-    "The jobs' own intervals overlap, but a lead has a narrower one: it compares launches of the "
-    "same round, which cancels the machine's drift."
-)
+_OVERLAP = "The jobs' own intervals overlap, but that of a lead is narrower than their sum"
+_PAIRED = "it compares launches of the same round, which cancels the machine's drift"
 _NOT_TRACED = ", but its traced steps did not: raise profiler.steps to see why"
 
 
@@ -108,8 +106,8 @@ def _lead_lines(ranking: Ranking, keys: Sequence[str]) -> Iterator[str]:
     verdicts = {ranking.lead_over(other).verdict(job.margin) for other in ties}
     if not ties:
         yield "It is clearly ahead of every other job."
-        if any(_intervals_overlap(ranking, other) for other in ranking.jobs[1:]):
-            yield _OVERLAP
+        for other in [x for x in ranking.jobs[1:] if _intervals_overlap(ranking, x)][:1]:
+            yield _OVERLAP + (f": {_PAIRED}." if ranking.lead_over(other).is_paired else ".")
     elif job.is_adaptive and verdicts == {"same"}:
         yield f"It is as fast as {_job_list(ties)} to within {job.margin_pct:g}%."
     else:

@@ -51,7 +51,8 @@ def sweep_charts(ranking: Ranking) -> Iterator[Chart]:
     if points := [_with_error(mib, speed(job), job, keys) for job, mib in with_memory]:
         # Labels with the settings would overlap, so they give the job, as the first chart does.
         names = [f"job {job.name}" for job, _ in with_memory[:_MAX_BARS]]
-        style = {"text": names, "textposition": "top center", "cliponaxis": False}
+        sides = ["bottom center" if n % 2 else "top center" for n in range(len(names))]
+        style = {"text": names, "textposition": sides, "cliponaxis": False}
         dots = [line("", points[:_MAX_BARS], "markers+text", **style)]
         title = title_with_count("Memory against throughput", len(points), _MAX_BARS)
         yield chart(title, "peak MiB per rank", unit, dots, rangemode="tozero")
@@ -65,7 +66,7 @@ def _against_the_best(ranking: Ranking, keys: Sequence[str]) -> Iterator[Chart]:
             extra, low, high = (100 * (each - 1) for each in (ratio.value, *ratio.interval))
             points.append(Point(_short_label(job, keys), extra, low, high, label(job, keys)))
     if points:
-        title = f"Extra time over job {ranking.best.name}, compared round by round"
+        title = f"Extra time over job {ranking.best.name}, with the lead's own interval"
         title = title_with_count(title, len(ranking.jobs) - 1, _MAX_BARS - 1)
         yield bars(title, f"% more time for a {ranking.unit}", points, rangemode="tozero")
 
