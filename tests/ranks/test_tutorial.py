@@ -7,8 +7,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from expbench.config.commands import split_command
 from support.paths import ROOT
 
@@ -34,7 +32,6 @@ CLAIMS = {
 }
 
 
-@pytest.mark.quiet
 def test_the_tutorial_works(command, monkeypatch):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     for role in ("AUTHOR", "COMMITTER"):

@@ -85,3 +85,30 @@ def test_a_calibrated_profile_still_predicts():
     profile = f"hardware.file='{STORED / 'profile.yaml'}'"
     (job,) = expbench.predict([profile, "model=toy", "world_size=2"])
     assert job.status == "ok" and job.step_ms > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "words"),
+    [
+        ("command", "ok", "top operators of rank 0"),
+        ("oom", "oom", "A request for 1.00 GiB"),
+        ("watch", "ok", "60 steps on 1 rank"),
+        ("script_tune/0", "ok", "recomputes forward in backward"),
+    ],
+)
+def test_a_folder_of_format_3_opens_whole(copy, command, name, status, words):
+    folder = copy("version3") / name
+    for subcommand in ("status", "report", "analyze"):
+        done = command(subcommand, folder)
+        assert done.returncode == 0 and "damaged" not in done.stderr
+    assert words in done.stdout
+    runs = json.loads(command("list", "version3", "--json").stdout)["runs"]
+    (run,) = (each for each in runs if each["folder"].endswith(f"/{name.partition('/')[0]}"))
+    assert run["status"] == status and " -- python " in run["command"]
+
+
+def test_a_search_of_a_script_keeps_its_changes_and_exports_them(copy, command):
+    folder = copy("version3/script_tune")
+    assert "share of the gain" in command("report", folder).stdout
+    status, output, errors = command("export", folder, "--output", "speedups.py")
+    assert status == 0 and "turn off activation checkpointing" in output, errors

@@ -1,0 +1,4 @@
+- repeats=2
+- train.steps=4
+- train.warmup=2
+- profiler.steps=1

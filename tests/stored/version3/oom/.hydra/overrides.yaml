@@ -1,0 +1,3 @@
+- repeats=1
+- profiler=none
+- predict.fixes_s=0
