@@ -7,8 +7,8 @@ EXTRAS ?= dev
 FLOOR := WORKERS=2 VENV=.venv-floor EXTRAS=test CONSTRAINTS=constraints-floor.txt
 PYTHON314 ?= $(or $(shell command -v python3.14),.python3.14/bin/python3.14)
 LATEST := WORKERS=2 VENV=.venv-latest EXTRAS=test,timm CONSTRAINTS=constraints-latest.txt PYTHON=$(PYTHON314)
-BENCHMARKS ?= sweep_speed driver_cost planning_speed timing_error script_overhead tuned_defaults trace_speed \
-	advice ab_accuracy slow_link pipeline_cuts sharded_memory memory_savings faults \
+BENCHMARKS ?= sweep_speed driver_cost command_speed planning_speed timing_error script_overhead tuned_defaults \
+	trace_speed advice ab_accuracy slow_link pipeline_cuts sharded_memory memory_savings faults \
 	prediction_speed prediction_calibrated prediction_accuracy tune_search export_speed script_speedups \
 	watch_overhead watch_harmless watch_faults watch_analysis_speed hang_speed \
 	prediction_scripts snapshot_speed memory_fixes

@@ -1,6 +1,6 @@
 """An 8-job sweep of a 2-layer BERT, against a loop of torchrun and against optimum-benchmark.
 
-Targets: it finishes 4 times sooner than the loop, and 2 times sooner than optimum-benchmark.
+Targets: it finishes 6 times sooner than the loop, and 2 times sooner than optimum-benchmark.
 """
 
 import itertools
@@ -94,7 +94,7 @@ def main() -> bool:
             )
     return all(
         [
-            judge("Sooner than a torchrun loop", [loop / ours for ours, loop, _ in rounds], 4),
+            judge("Sooner than a torchrun loop", [loop / ours for ours, loop, _ in rounds], 6),
             judge("Sooner than optimum-benchmark", [peer / ours for ours, _, peer in rounds], 2),
         ]
     )

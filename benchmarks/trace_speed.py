@@ -4,7 +4,7 @@
 
 TRACE is a GPU trace, whose steps are repeated to reach each size. The default is a synthetic trace.
 
-Targets: 10 times faster than HTA at both sizes; at most a third of HTA's memory at the smaller, and
+Targets: 15 times faster than HTA at both sizes; at most a third of HTA's memory at the smaller, and
 less memory than the uncompressed file at the larger; and time that grows linearly with the size.
 """
 
@@ -116,8 +116,8 @@ def main(scratch: Path) -> bool:
         print(f"{name}: {last.seconds:.2f} s, {last.peak_mib:.0f} MiB")
     return all(
         [
-            judge("Faster than HTA", [b.seconds / a.seconds for a, b, _ in rounds], 10),
-            judge("Faster than HTA at ten times the size", at_size, 10),
+            judge("Faster than HTA", [b.seconds / a.seconds for a, b, _ in rounds], 15),
+            judge("Faster than HTA at ten times the size", at_size, 15),
             judge("Memory over HTA's", [a.peak_mib / b.peak_mib for a, b, _ in rounds], high=1 / 3),
             judge(
                 "Memory over the larger file's size",
