@@ -31,6 +31,7 @@ from expbench.results.schema import Result
 from expbench.results.units import counted
 from expbench.sweep.fixes import Shortage
 from expbench.sweep.tasks import check_job
+from expbench.system.startup import collecting_rarely
 
 # These keys affect only how a job is launched or measured, or a part of a step not modelled.
 _NOT_PREDICTED = (
@@ -66,7 +67,7 @@ def predict(
     words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     words, command = split_command(words)
     settings = [word for word in words if word not in ("-m", "--multirun")]
-    with own_hydra_state():
+    with own_hydra_state(), collecting_rarely():
         folder = os.fspath(config_dir) if config_dir else None
         composer = Composer(config_dir=folder, command=command)
         return forecast(composed_jobs(composer, settings)).predictions
