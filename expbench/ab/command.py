@@ -1,6 +1,5 @@
 """Planning `expbench ab`: a sweep of two jobs, A and B, which take turns."""
 
-import shlex
 from collections.abc import Sequence
 
 from expbench.ab.kind import AbKind
@@ -8,7 +7,6 @@ from expbench.config.errors import ConfigError
 from expbench.config.hydra.compose import Composer, sweep_directory
 from expbench.config.keys import parse_override
 from expbench.config.schema import Job
-from expbench.config.secret_variables import hidden_in_override
 from expbench.launch.clusters.slurm.allocation import is_submitted
 from expbench.results.manifest import RootDirectory
 from expbench.sweep.command import Command, with_sweep_dir
@@ -33,13 +31,8 @@ class AbCommand(Command):
             if key in EXTENSION_KEYS or key.startswith(("hydra.", "hydra/")):
                 raise ConfigError(f"{key} holds for both sides: put it after A and B.")
         shared = with_sweep_dir(shared)
-        typed = (shlex.join(map(hidden_in_override, side)) for side in sides)
-        self._words = [
-            "ab",
-            *typed,
-            *shared,
-            *([] if limit is None else [f"--fail-slower={100 * limit:g}"]),
-        ]
+        gate = [] if limit is None else [f"--fail-slower={100 * limit:g}"]
+        self._words = ["ab", *sides, *shared, *gate]
         self._sides = [_with_defaults(composer, _merged(shared, side), limit) for side in sides]
         super().__init__(composer, self._sides[0], progress)
         self._planner = Planner(is_paired=True)

@@ -29,7 +29,7 @@ from expbench.results.collection import Results
 from expbench.results.directory import write_atomically
 from expbench.results.manifest import RootDirectory, refuse_used
 from expbench.sweep.dispatch import Dispatcher
-from expbench.sweep.kind import Kind
+from expbench.sweep.kind import Kind, Word
 from expbench.sweep.memory_check import warn_if_too_large
 from expbench.sweep.plan import PlannedJob, Planner
 from expbench.sweep.progress import Progress
@@ -209,7 +209,7 @@ class Command:
                 self._progress.say(f"\n{text}")
         return bool(dry)
 
-    def _claim(self, key: str, words: Sequence[str]) -> None:
+    def _claim(self, key: str, words: Sequence[Word]) -> None:
         """`words` are the command's arguments, for `expbench list`."""
         self.kind.begin([*words, *self._composer.flags], self._composer.command)
         directories = [planned.directory.path for planned in self._jobs]

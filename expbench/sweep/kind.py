@@ -44,6 +44,9 @@ KINDS = {
     "calibrate": "expbench.prediction.kind:CalibrateKind",
     "watch": "expbench.watch.kind:WatchKind",
 }
+_FOLDER_KEYS = ("hydra.run.dir", "hydra.sweep.dir")
+
+Word = str | Sequence[str]  # an argument; a side of `ab` is one that holds several overrides
 
 
 class Kind:
@@ -56,12 +59,10 @@ class Kind:
         self.root, self.options = root, options
         self.origin: Origin | None = None
 
-    def begin(self, words: Sequence[str], script: Sequence[str]) -> None:
+    def begin(self, words: Sequence[Word], script: Sequence[str]) -> None:
         """Notes the time and the command line, which is `expbench WORDS -- SCRIPT`."""
-        typed = [
-            word for word in words if not word.startswith(("hydra.run.dir", "hydra.sweep.dir"))
-        ]
-        line = ["expbench", *map(hidden_in_override, typed), *(["--"] if script else [])]
+        typed = [x for x in map(_hidden, words) if not x.startswith(_FOLDER_KEYS)]
+        line = ["expbench", *typed, *(["--"] if script else [])]
         line += replace_secrets("", list(script), lambda secret: HIDDEN)
         self.origin = Origin(time.time(), shlex.join(line))
 
@@ -198,6 +199,10 @@ class Kind:
 
     def exit_status(self, results: Sequence[Result]) -> int:
         return exit_status(results)
+
+
+def _hidden(word: Word) -> str:
+    return hidden_in_override(word) if isinstance(word, str) else shlex.join(map(_hidden, word))
 
 
 def kind_of(root: RootDirectory) -> Kind:

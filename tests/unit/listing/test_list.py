@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import shutil
 from datetime import datetime
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 
 import expbench
 from expbench.results.manifest import RootDirectory
+from expbench.sweep.kind import Kind
 from support.jobs import edit_result
 from support.paths import STORED
 from support.planted_watch import BEGAN, Job
@@ -64,6 +66,17 @@ def test_filters(listed, command):
     assert "That is 1 of 6 runs." in command("list", "--status", "oom").stdout
     assert " 1 oom " in command("list").stdout
     assert command("list", "nowhere").returncode == 2
+
+
+def test_the_stored_command_lacks_its_secrets_and_nothing_else():
+    secret, kind = "hf_AbCdEfGh1234567890", Kind(RootDirectory(Path()))
+    sides = [f"+env.HF_TOKEN={secret}", "world_size=1"], ["world_size=2"]
+    shared = f"+env={{MY_TOKEN: {secret}}}", "hydra.sweep.dir=named", "repeats=2"
+    kind.begin(["ab", *sides, *shared], ["python", "train.py", "--api-key", secret, "--lr=1"])
+    _, _, a, b, _, *rest = shlex.split(kind.origin.command)
+    assert secret not in kind.origin.command
+    assert (shlex.split(a), b) == (["+env.HF_TOKEN=<hidden>", "world_size=1"], "world_size=2")
+    assert rest == ["repeats=2", "--", "python", "train.py", "--api-key", "<hidden>", "--lr=1"]
 
 
 def test_an_unfinished_run_is_running_only_while_its_driver_lives(listed):
