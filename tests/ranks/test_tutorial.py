@@ -50,7 +50,8 @@ def test_the_tutorial_works(command, monkeypatch):
         program, *words = shlex.split(line)
         if program == "expbench" and words[0] != "watch":  # which would replace this process
             own, script = split_command(words)
-            ending = ["--", *script] if script else []
+            # The tests share runners, which may have started before PATH was set.
+            ending = ["--", sys.executable, *script[1:]] if script else []
             status, output, errors = command(*own, *SMALLER.get(own[0], "").split(), *ending)
         else:
             done = subprocess.run(["bash", "-c", line], capture_output=True, text=True)
