@@ -24,10 +24,11 @@ NEEDS_MORE = re.compile(
 SHORT = "device=cpu", "train.steps=2", "train.warmup=1"
 SMALL_SEARCH = "parallelism=ddp compiler=eager train.microbatches=1,2 repeats=1 margin_pct=50"
 OWN_FILES = re.compile(r"```\w+\n# (\S+\.(?:py|yaml))\n(.*?)```", re.DOTALL)
+TRANSCRIPT = re.compile(r"```console\n.*?```", re.DOTALL)  # test_tutorial.py runs their commands
 
 
 def commands(page):
-    text = page.read_text().replace("\\\n", " ")
+    text = TRANSCRIPT.sub("", page.read_text()).replace("\\\n", " ")
     return [
         line.replace("inductor", "aot_eager")
         for line in re.findall(r"(?m)^    expbench\b(.*)", text)
