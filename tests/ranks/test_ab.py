@@ -48,7 +48,8 @@ def test_the_gate_and_its_markdown(command, tmp_path):
     pair = sides(tmp_path, b="+model.args.ms=40")
     settings = [*DIARISTS, "train.steps=2", "--fail-slower", "20", "--markdown"]
     status, output, _ = command("ab", *pair, *settings)
-    assert status == 1 and output.startswith("| pair |") and "| slower |" in output
+    assert status == 1 and output.startswith("- B is slower: ")
+    assert "\n\n| pair |" in output and "| slower |" in output
     swapped = [each.replace("=out", "=other") for each in settings]
     status, output, _ = command("ab", pair[1], pair[0], pair[2], *swapped)
     assert status == 0 and "| faster |" in output

@@ -13,7 +13,7 @@ PACED = (*custom("paced_by_seed", file="counted"), "world_size=1")
 @pytest.mark.quiet
 def test_a_real_sweep_ends_with_a_clear_winner(command):
     settings = quick(*PACED, "train.seed=40,10", "repeats=auto", "hydra.sweep.dir=out")
-    status, output, _ = command("-m", *settings)
+    status, output, _ = command("-m", *settings, "verbose=true")  # for every line of progress
     slow, fast = expbench.load("out")
     assert status == 0 and 4 <= len(slow.launches) == len(fast.launches) < 12
     assert "job 1 (train.seed=10)" in output and "clearly ahead of every other job" in output
